@@ -1,0 +1,43 @@
+"""Typed settings, their loading, and the errors that every other package raises."""
+
+from config.loading import apply_override, get_config, given_settings, parse_config, read_json
+from config.messages import RunError, UserError, import_extra, is_main_process, notice, printable, run_command
+from config.settings import (
+    Config,
+    DataConfig,
+    GenerationConfig,
+    LoggingConfig,
+    LoraConfig,
+    ModelConfig,
+    OptimizerConfig,
+    RuntimeConfig,
+    SourceConfig,
+    TokenizerConfig,
+    TrainingConfig,
+)
+
+__all__ = [
+    "Config",
+    "DataConfig",
+    "GenerationConfig",
+    "LoggingConfig",
+    "LoraConfig",
+    "ModelConfig",
+    "OptimizerConfig",
+    "RunError",
+    "RuntimeConfig",
+    "SourceConfig",
+    "TokenizerConfig",
+    "TrainingConfig",
+    "UserError",
+    "apply_override",
+    "get_config",
+    "given_settings",
+    "import_extra",
+    "is_main_process",
+    "notice",
+    "parse_config",
+    "printable",
+    "read_json",
+    "run_command",
+]

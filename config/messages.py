@@ -1,0 +1,57 @@
+"""How the program speaks to its user: errors without tracebacks, and notices."""
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
+
+from tqdm import tqdm
+
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+class UserError(ValueError):
+    """A mistake in settings, data or arguments. The message names the cause and the remedy."""
+
+
+class RunError(RuntimeError):
+    """A run cannot go on, through no mistake in its input: a full disk, a diverged loss."""
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that text from data or a model cannot drive the terminal."""
+    return CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def is_main_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def notice(message: str) -> None:
+    """Print to standard error, above any progress bar, from one rank only."""
+    if is_main_process():
+        tqdm.write(printable(message), file=sys.stderr)
+
+
+def import_extra(name: str, purpose: str) -> ModuleType:
+    try:
+        return import_module(name)
+    except ImportError as error:
+        raise UserError(f"{purpose} needs the {name} package ({error}). Run: pip install {name}") from error
+
+
+def run_command(main: Callable[[], object]) -> None:
+    """Run a script's main function, and turn expected failures into one message and an exit status."""
+    try:
+        main()
+    except BrokenPipeError:  # the reader has left, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (UserError, RunError, OSError) as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(1 if isinstance(error, RunError) else 2)
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)

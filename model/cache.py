@@ -1,0 +1,28 @@
+"""The key-value cache that makes generation linear in the length of the output."""
+
+from torch import Tensor
+
+
+class LayerCache:
+    """One block's keys and values, each (batch, kv_head, capacity, head_width)."""
+
+    keys: Tensor
+    values: Tensor
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.length = 0
+
+    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Store the new positions, and return all positions so far."""
+        batch, heads, time, width = keys.shape
+        start, end = self.length, self.length + time
+        if end > self.capacity:
+            raise ValueError(f"The cache holds {self.capacity} positions, not {end}.")
+        if start == 0:  # only now is the type known, which autocast decides
+            self.keys = keys.new_empty(batch, heads, self.capacity, width)
+            self.values = values.new_empty(batch, heads, self.capacity, width)
+        self.keys[:, :, start:end] = keys
+        self.values[:, :, start:end] = values
+        self.length = end
+        return self.keys[:, :, :end], self.values[:, :, :end]

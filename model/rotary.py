@@ -1,0 +1,23 @@
+"""Rotary position embeddings, in the layout of transformers: a pair is one element from each half of a head."""
+
+import torch
+from torch import Tensor
+
+Rotation = tuple[Tensor, Tensor]
+
+
+def rotation_at(positions: Tensor, head_width: int, theta: float) -> Rotation:
+    """Cosines and sines, (batch, time, 1, head_width / 2), for positions of shape (batch, time).
+
+    Computed afresh in fp32: a buffer would be rounded by `model.to(bfloat16)`, where 256 equals 257.
+    """
+    exponents = torch.arange(0, head_width, 2, device=positions.device, dtype=torch.float32) / head_width
+    angles = positions[:, :, None, None].float() * (1.0 / theta**exponents)
+    return angles.cos(), angles.sin()
+
+
+def rotate(heads: Tensor, rotation: Rotation) -> Tensor:
+    """heads: (batch, time, head, head_width)"""
+    cos, sin = rotation
+    first, second = heads.chunk(2, dim=-1)
+    return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1).type_as(heads)

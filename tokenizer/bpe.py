@@ -1,0 +1,147 @@
+"""Text to ids and back. Text is always text: a special token's id appears only where code puts it."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import tokenizers
+
+from config import UserError, read_json
+
+SPECIAL_TOKENS = (
+    "<s>",
+    "</s>",
+    "<pad>",
+    "<unk>",
+    "<mask>",
+    "<user>",
+    "<ai>",
+    "<search_start>",
+    "<search_end>",
+    "<think>",
+    "</think>",
+)
+
+PIECE_LENGTH = 65_536  # longer texts are encoded in pieces, on several cores and in bounded memory
+CALL_LENGTH = 1_000_000  # the library needs about 100 bytes for each token of one call
+# Every GPT-style split pattern ends a pre-token between a letter and one of these marks.
+LAST_BOUNDARY = re.compile(r".*[^\W\d_](?=[ \n,.，。])", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """What a `tokenizer.json` leaves unsaid."""
+
+    chat_template: str
+    bos_token: str = "<s>"
+    eos_token: str = "</s>"
+    pad_token: str = "<pad>"
+    prompt_has_bos: bool = True
+    stop_tokens: Sequence[str] = ()  # end a turn, besides `eos_token`
+
+
+class Tokenizer:
+    def __init__(self, definition: str, conventions: Conventions) -> None:
+        """`definition` is the content of a `tokenizer.json`."""
+        self.definition = definition
+        self.conventions = conventions
+        self.backend = self.new_backend()
+        self.vocab_size = max(self.backend.get_vocab().values()) + 1
+        added = self.backend.get_added_tokens_decoder()
+        self.special_ids = {token.content: index for index, token in added.items() if token.special}
+        self.bos_id = self.special_ids[conventions.bos_token]
+        self.eos_id = self.special_ids[conventions.eos_token]
+        self.stop_ids = {self.eos_id, *(self.special_ids[token] for token in conventions.stop_tokens)}
+        steps = json.loads(self.backend.pre_tokenizer.__getstate__()) if self.backend.pre_tokenizer else {}
+        self.split_steps = steps.get("pretokenizers", [steps])
+        # Other kinds put a space before each piece, so their texts must stay whole.
+        self.can_cut = any(
+            step.get("type") == "ByteLevel" and not step["add_prefix_space"] for step in self.split_steps
+        )
+
+    def new_backend(self) -> tokenizers.Tokenizer:
+        backend = tokenizers.Tokenizer.from_str(self.definition)
+        backend.no_padding()
+        backend.no_truncation()
+        backend.post_processor = None
+        names = self.conventions
+        present = {token.content for token in backend.get_added_tokens_decoder().values() if not token.special}
+        controls = present & {*SPECIAL_TOKENS, names.bos_token, names.eos_token, *names.stop_tokens}
+        backend.add_special_tokens(sorted(controls))  # Qwen3's <think>, for one, is not marked as special
+        backend.encode_special_tokens = True  # not part of the file, so it is lost by saving and copying
+        return backend
+
+    def __reduce__(self) -> tuple[type, tuple[str, Conventions]]:
+        return Tokenizer, (self.definition, self.conventions)
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_batch([text])[0]
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        encoded: list[list[int]] = [[] for _ in texts]
+        for owners, pieces in self.calls(texts):
+            for owner, encoding in zip(owners, self.backend.encode_batch_fast(pieces), strict=True):
+                encoded[owner] += encoding.ids
+        return encoded
+
+    def calls(self, texts: Sequence[str]) -> Iterator[tuple[list[int], list[str]]]:
+        """Pieces to encode at once, each with the index of its text."""
+        owners, pieces, length = [], [], 0
+        for index, text in enumerate(texts):
+            for piece in cut_text(text, PIECE_LENGTH) if self.can_cut else [text]:
+                owners.append(index)
+                pieces.append(piece)
+                length += len(piece)
+                if length >= CALL_LENGTH:
+                    yield owners, pieces
+                    owners, pieces, length = [], [], 0
+        yield owners, pieces
+
+    def encode_prompt(self, text: str) -> list[int]:
+        ids = self.encode(text)
+        return [self.bos_id, *ids] if self.conventions.prompt_has_bos or not ids else ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Special tokens are spelled out."""
+        return self.backend.decode(list(ids), skip_special_tokens=False)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for tokenizers that give equal ids, however their files are laid out."""
+        content = json.loads(self.backend.to_str())
+        parts = [content[key] for key in ("normalizer", "pre_tokenizer", "model", "added_tokens")]
+        return hashlib.sha256(json.dumps([*parts, self.bos_id, self.eos_id], sort_keys=True).encode()).hexdigest()
+
+    def files(self) -> dict[str, str]:
+        conventions = json.dumps(asdict(self.conventions), indent=2)
+        return {"tokenizer.json": self.definition, "tokenizer_conventions.json": conventions}
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        """From a folder that holds `files()`."""
+        conventions = Conventions(**read_json(folder / "tokenizer_conventions.json"))
+        return cls(read_backend(folder / "tokenizer.json").to_str(), conventions)
+
+
+def read_backend(path: Path) -> tokenizers.Tokenizer:
+    content = read_json(path)
+    try:
+        return tokenizers.Tokenizer.from_str(json.dumps(content))
+    except Exception as error:  # the library raises nothing more specific
+        raise UserError(f"{path} is not a tokenizer.json of the tokenizers library: {error}") from None
+
+
+def cut_text(text: str, length: int) -> Iterator[str]:
+    """Pieces of at most `length`, cut between pre-tokens wherever a piece has such a boundary."""
+    start = 0
+    while len(text) - start > length:
+        boundary = LAST_BOUNDARY.match(text, start, start + length)
+        end = boundary.end() if boundary else start + length
+        yield text[start:end]
+        start = end
+    yield text[start:]

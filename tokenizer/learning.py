@@ -1,0 +1,72 @@
+"""Making a tokenizer: learn one from text, or adopt a user's `tokenizer.json`."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, trainers
+from tqdm import tqdm
+
+from config import TokenizerConfig, UserError, notice
+from tokenizer.bpe import SPECIAL_TOKENS, Conventions, Tokenizer, cut_text, read_backend
+from tokenizer.chat import NATIVE_TEMPLATE
+
+# Qwen2's pattern. llama.cpp has it built in, and cannot be given another.
+SPLIT_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+LONGEST_WORD = 1024  # the time to merge a word grows with the square of its length
+RENAMABLE = SPECIAL_TOKENS[:5]  # the chat template spells the others
+
+
+def train_tokenizer(texts: Iterable[str], config: TokenizerConfig) -> Tokenizer:
+    """Learn from at most `config.sample_bytes` of the texts, which may be endless."""
+    backend = tokenizers.Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(tokenizers.Regex(SPLIT_PATTERN), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=config.vocab_size,
+        min_frequency=config.min_frequency,
+        special_tokens=list(SPECIAL_TOKENS),
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),  # or bytes that the sample lacks would be lost
+        show_progress=False,
+    )
+    notice(f"Training a tokenizer of up to {config.vocab_size:,} entries.")
+    backend.train_from_iterator(capped_pieces(texts, config.sample_bytes), trainer)
+    if backend.get_vocab_size() < config.vocab_size:
+        notice(f"The text gave only {backend.get_vocab_size():,} entries.")
+    return Tokenizer(backend.to_str(), Conventions(NATIVE_TEMPLATE))
+
+
+def capped_pieces(texts: Iterable[str], cap: int) -> Iterator[str]:
+    total = min(cap, sum(len(text.encode()) for text in texts)) if isinstance(texts, list) else cap
+    with tqdm(desc="Tokenizer", total=total, unit="B", unit_scale=True, disable=not sys.stderr.isatty()) as bar:
+        for text in texts:
+            for piece in cut_text(text, LONGEST_WORD):
+                yield piece
+                size = len(piece.encode())
+                bar.update(size)
+                cap -= size
+                if cap <= 0:
+                    return
+
+
+def adopt_tokenizer(path: Path, renamed: dict[str, str]) -> Tokenizer:
+    """Load any `tokenizer.json`, and append the special tokens that it lacks."""
+    backend = read_backend(path)
+    for name, theirs in renamed.items():
+        if name not in RENAMABLE:
+            raise UserError(f"tokenizer.special_tokens can rename {', '.join(RENAMABLE)}, but not {name}.")
+        if backend.token_to_id(theirs) is None:
+            raise UserError(f"tokenizer.special_tokens names {theirs!r}, which is not in {path}.")
+    names = [renamed.get(name, name) for name in SPECIAL_TOKENS]
+    if missing := [name for name in names if backend.token_to_id(name) is None]:
+        notice(f"{path} lacks {' '.join(missing)}. They are appended to this run's copy.")
+    backend.add_special_tokens(names)
+    return Tokenizer(backend.to_str(), Conventions(NATIVE_TEMPLATE, *names[:3]))
