@@ -1,0 +1,126 @@
+"""Downloading the files that a settings file's origin describes: resumably, atomically, and reversibly."""
+
+import json
+import os
+import sys
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import orjson
+from filelock import FileLock
+from tqdm import tqdm
+
+from config import DataConfig, UserError, notice, read_json
+from data.corpus import Corpus, Tally, open_corpus
+from data.records import Document
+from data.splits import content_hash
+
+
+def downloads(config: DataConfig) -> list[tuple[Path, int]]:
+    """Each file to write, with its number of documents. Validation comes first, so that training can avoid it."""
+    if config.origin is None:
+        return []
+    files = []
+    for key, count in (("validation", config.origin.validation_documents), ("train", config.origin.train_documents)):
+        path = getattr(config, key)
+        if count and isinstance(path, str) and path.lower().endswith(".jsonl") and not any(c in path for c in "*?"):
+            files.append((Path(path).expanduser(), count))
+    return files
+
+
+def missing_downloads(config: DataConfig) -> list[Path]:
+    files = downloads(config)
+    has_train = bool(files) and files[-1][0] == Path(str(config.train)).expanduser()
+    return [path for path, _ in files if not path.exists()] if has_train else []
+
+
+def beside(path: Path, ending: str) -> Path:
+    return path.with_name(f"{path.name}.{ending}")
+
+
+def download_missing(config: DataConfig) -> None:
+    missing = missing_downloads(config)
+    if not missing or config.origin is None:
+        return
+    names = " and ".join(map(str, missing))
+    notice(f"Missing: {names}. Downloading from data.origin, as `python prepare.py` does.")
+    try:
+        corpus = open_corpus(config.origin.source, config, "origin")
+    except UserError as error:
+        raise UserError(
+            f"{error}\nTo get {names}, run `python prepare.py` with the same --config where the origin can be reached. "
+            "Or use your own data: --set data.train=FILE --set data.validation=FILE"
+        ) from None
+    avoid: set[bytes] = set()
+    files = downloads(config)
+    for path, count in files:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(beside(path, "lock")):
+            if not path.exists():
+                # A validation file that is made after the training file must avoid that too.
+                for other in (other for other, _ in files if other.exists()):
+                    avoid |= set(map(content_hash, open_corpus(str(other), config, "").documents(Tally())))
+                download(corpus, path, count, avoid)
+        beside(path, "lock").unlink(missing_ok=True)
+
+
+def download(corpus: Corpus, path: Path, count: int, avoid: set[bytes]) -> None:
+    """Write to a partial file, note the place after each thousand documents, and rename at the end."""
+    partial, receipt = beside(path, "partial"), beside(path, "download.json")
+    place = {"origin": corpus.fingerprint(), "part": 0, "record": 0, "documents": 0, "bytes": 0}
+    saved: dict[str, Any] = read_json(receipt) if receipt.exists() and partial.exists() else place
+    if saved["origin"] == place["origin"] and saved["documents"] <= count and saved is not place:
+        notice(f"Resuming the download of {path} after {saved['documents']:,} documents.")
+    else:
+        saved = place
+    done, tally = saved["documents"], Tally()
+    records = (
+        (part, index, document)
+        for part in range(saved["part"], corpus.parts)
+        for index, document, _ in corpus.read(part, tally, saved["record"] if part == saved["part"] else 0)
+        if content_hash(document) not in avoid
+    )
+    write_receipt(receipt, saved)
+    bar = tqdm(desc=path.name, total=count, initial=done, unit=" documents", disable=not sys.stderr.isatty())
+    with bar, open(partial, "ab") as file:
+        file.truncate(saved["bytes"])
+        while chunk := list(islice(records, min(1000, count - done))):
+            file.writelines(as_line(document, corpus.config.text_key) for _, _, document in chunk)
+            file.flush()
+            os.fsync(file.fileno())
+            done += len(chunk)
+            part, index, _ = chunk[-1]
+            write_receipt(receipt, place | {"part": part, "record": index + 1, "documents": done, "bytes": file.tell()})
+            bar.update(len(chunk))
+    if done < count:
+        notice(f"The origin had only {done:,} of the {count:,} documents for {path}.")
+    write_receipt(receipt, read_json(receipt) | {"modified": partial.stat().st_mtime_ns})
+    partial.replace(path)
+
+
+def as_line(document: Document, text_key: str) -> bytes:
+    record = {text_key: document} if isinstance(document, str) else {"messages": [turn._asdict() for turn in document]}
+    return orjson.dumps(record) + b"\n"
+
+
+def write_receipt(path: Path, content: dict[str, Any]) -> None:
+    beside(path, "new").write_text(json.dumps(content))
+    beside(path, "new").replace(path)
+
+
+def remove_downloads(config: DataConfig) -> list[Path]:
+    """Remove the files that have a receipt and are still as they were downloaded."""
+    removed = []
+    for path, _ in downloads(config):
+        receipt = beside(path, "download.json")
+        if not receipt.exists():
+            continue
+        noted = read_json(receipt)
+        if path.exists() and (path.stat().st_size, path.stat().st_mtime_ns) != (noted["bytes"], noted.get("modified")):
+            notice(f"Keeping {path}, which has changed since it was downloaded.")
+            continue
+        for file in filter(Path.exists, (path, beside(path, "partial"), receipt)):
+            file.unlink()
+            removed.append(file)
+    return removed

@@ -1,0 +1,107 @@
+"""The training stream. Step N's batch depends on the data, the tokenizer, the seed and the batch shape alone."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from itertools import islice
+from typing import Self
+
+import numpy as np
+
+from config import notice
+from data.corpus import Corpus
+from data.cursor import Cursor, shuffled_rows
+from data.encoding import Encoder, Ranks, encode_groups
+from data.packing import Batch, chat_rows, collate, text_rows
+from data.shuffling import shuffled_groups
+from tokenizer import Tokenizer
+
+PREFETCH_TOKENS = 131_072
+
+
+class BatchStream:
+    """Yields each global batch with the cursors that resume after it. `close` it when done."""
+
+    def __init__(
+        self,
+        corpora: Sequence[Corpus],
+        tokenizer: Tokenizer,
+        shape: tuple[int, int],
+        seed: int,
+        cursors: Sequence[Cursor] | None = None,
+        epochs: int | None = None,
+        ranks: Ranks | None = None,
+    ) -> None:
+        """`shape` is (rows, seq_len). With no `epochs`, the stream is endless."""
+        self.corpora, self.config, self.ranks = corpora, corpora[0].config, ranks
+        self.batch_size, self.seq_len = shape
+        self.cursors = list(cursors or [Cursor()] * len(corpora))
+        workers = self.config.workers
+        self.encoders = ThreadPoolExecutor(workers, "tokenize") if workers else None
+        self.packer = ThreadPoolExecutor(1, "pack") if workers else None
+        self.ahead: deque[Future[tuple[Batch, list[Cursor]] | None]] = deque()
+        self.depth = min(max(PREFETCH_TOKENS // (self.batch_size * self.seq_len), 2), 32)
+        self.reported_wrap = epochs is not None
+
+        encode = Encoder(tokenizer, self.seq_len, self.config.format == "chat")
+        pack = chat_rows if encode.chat else text_rows
+        self.rows: list[Iterator[tuple[np.ndarray, Cursor]]] = []
+        for corpus, cursor in zip(corpora, self.cursors, strict=True):
+            groups = shuffled_groups(corpus, seed, cursor.window, cursor.group, epochs)
+            encoded = encode_groups(groups, encode, self.encoders, workers, ranks)
+            self.rows.append(shuffled_rows(pack(encoded, self.seq_len, cursor.offset), cursor, self.seq_len, seed))
+
+    def make_batch(self) -> tuple[Batch, list[Cursor]] | None:
+        rows, before = [], list(self.cursors)
+        for _ in range(self.batch_size):
+            # The corpus that is furthest behind its share of the tokens gives the next row.
+            behind = min(
+                range(len(self.rows)), key=lambda index: self.cursors[index].tokens / self.corpora[index].weight
+            )
+            if (drawn := next(self.rows[behind], None)) is None:
+                break
+            row, self.cursors[behind] = drawn
+            rows.append(row)
+        if not self.reported_wrap and any(
+            new.epochs - old.epochs > 1 for old, new in zip(before, self.cursors, strict=True)
+        ):
+            notice("The data has fewer tokens than one batch, so it wraps round and repeats within each step.")
+            self.reported_wrap = True
+        return (collate(rows, self.seq_len, self.config.isolates_documents), list(self.cursors)) if rows else None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def prefetch(self) -> None:
+        """Keep the background busy, and wait until the next batch is ready."""
+        while self.packer and len(self.ahead) <= self.depth:
+            self.ahead.append(self.packer.submit(self.make_batch))
+        wait(islice(self.ahead, 1))
+
+    def __next__(self) -> tuple[Batch, list[Cursor]]:
+        self.prefetch()
+        made = self.ahead.popleft().result() if self.packer else self.make_batch()  # raises what the worker raised
+        if made is None:
+            raise StopIteration
+        return made
+
+    def close(self) -> None:
+        if self.packer and self.encoders:
+            # Ranks finish the batches under way, or one would wait for ever in an exchange that another has dropped.
+            self.packer.shutdown(cancel_futures=self.ranks is None)
+            self.encoders.shutdown(cancel_futures=True)
+
+
+def stream_metrics(corpora: Sequence[Corpus], cursors: Sequence[Cursor]) -> dict[str, float]:
+    metrics: dict[str, float] = {
+        "data/bad_records": sum(cursor.bad for cursor in cursors),
+        "data/repaired_records": sum(cursor.repaired for cursor in cursors),
+    }
+    if corpora[0].config.format == "chat":
+        metrics["data/truncated_conversations"] = sum(cursor.truncated for cursor in cursors)
+    if len(corpora) == 1:
+        return metrics | {"data/epochs": cursors[0].epochs}
+    for corpus, cursor in zip(corpora, cursors, strict=True):
+        metrics[f"data/{corpus.name}/epochs"] = cursor.epochs
+        metrics[f"data/{corpus.name}/share"] = cursor.tokens / sum(cursor.tokens for cursor in cursors)
+    return metrics
