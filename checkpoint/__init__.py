@@ -1,0 +1,19 @@
+"""The stored formats: write, verify, find, load."""
+
+from checkpoint.folder import FORMAT_VERSION, Checkpoint, DamagedCheckpoint, write_atomically, write_checkpoint
+from checkpoint.run_folder import RunFolder, find_checkpoint
+from checkpoint.tensors import check_shapes, is_sharded, local_part, shard_like
+
+__all__ = [
+    "FORMAT_VERSION",
+    "Checkpoint",
+    "DamagedCheckpoint",
+    "RunFolder",
+    "check_shapes",
+    "find_checkpoint",
+    "is_sharded",
+    "local_part",
+    "shard_like",
+    "write_atomically",
+    "write_checkpoint",
+]

@@ -1,0 +1,152 @@
+"""One checkpoint: a folder that is complete in itself, and that exists either whole or not at all."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from checkpoint.tensors import check_shapes, local_part, read_tensors, shard_like, stored_shapes, write_tensors
+from config import Config, RunError, UserError, parse_config, read_json
+from tokenizer import Tokenizer
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+class DamagedCheckpoint(UserError):
+    """A file is missing, or is not what was written."""
+
+
+class Checkpoint:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self.manifest = read_json(path / MANIFEST)
+        except UserError as error:
+            raise DamagedCheckpoint(f"The checkpoint {path} is damaged. {error}") from None
+        if (version := self.manifest.get("format_version")) != FORMAT_VERSION:
+            raise UserError(
+                f"{path} has format version {version}, and this Firstlight reads version {FORMAT_VERSION}. "
+                "Use the release that wrote it, or a later one."
+            )
+        if missing := {"step", "files", "labels", "vocab_size"} - self.manifest.keys():
+            raise DamagedCheckpoint(f"The checkpoint {path} is damaged: its manifest lacks {min(missing)}.")
+        self.step: int = self.manifest["step"]
+
+    def verify(self, for_training: bool = True) -> None:
+        for name, expected in self.manifest["files"].items():
+            if for_training or not name.startswith("optimizer"):
+                file = self.path / name
+                if not file.is_file() or checksum(file) != expected:
+                    problem = "fails its checksum" if file.is_file() else "is missing"
+                    raise DamagedCheckpoint(f"The checkpoint {self.path} is damaged: {name} {problem}.")
+
+    @cached_property
+    def config(self) -> Config:
+        return parse_config(read_json(self.path / "config.json"), str(self.path / "config.json"))
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.load(self.path)
+
+    @cached_property
+    def state(self) -> dict[str, Any]:
+        return read_json(self.path / "state.json")
+
+    def shapes(self, kind: str) -> dict[str, tuple[int, ...]]:
+        """`kind` is `model` or `optimizer`."""
+        return stored_shapes(self.path / kind)
+
+    def read(self, kind: str, targets: Mapping[str, Tensor]) -> None:
+        read_tensors(self.path / kind, targets)
+
+    def read_adapters(self) -> dict[str, Tensor]:
+        adapters = {name: torch.empty(shape) for name, shape in self.shapes("model").items() if ".lora_" in name}
+        if adapters:
+            self.read("model", adapters)
+        return adapters
+
+    @torch.no_grad()
+    def load_weights(self, targets: Mapping[str, Tensor]) -> None:
+        """Adapters are merged into their matrices, unless the targets have room for them."""
+        adapters = {} if any(".lora_" in name for name in targets) else self.read_adapters()
+        stored = {name: shape for name, shape in self.shapes("model").items() if name not in adapters}
+        check_shapes(self.path, stored, {name: tuple(target.shape) for name, target in targets.items()})
+        self.read("model", targets)
+        for name, target in targets.items():
+            layer, lora = name.removesuffix(".weight"), self.config.lora
+            if lora and f"{layer}.lora_A.weight" in adapters:
+                change = adapters[f"{layer}.lora_B.weight"] @ adapters[f"{layer}.lora_A.weight"]
+                local_part(target).add_(shard_like(target, change).to(target.device), alpha=lora.alpha / lora.rank)
+
+
+def checksum(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def flush_to_disk(path: Path) -> None:
+    if os.name == "posix":  # Windows can flush neither a folder nor a file that is open for reading
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def partial_path(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def write_atomically(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial_path(path).write_text(text, encoding="utf-8")
+    flush_to_disk(partial_path(path))
+    partial_path(path).replace(path)
+
+
+def write_checkpoint(
+    path: Path,
+    tensors: dict[str, dict[str, Tensor]],
+    texts: dict[str, str],
+    manifest: dict[str, Any],
+    group: Any = None,
+) -> None:
+    """Write under another name, flush, then rename. With a process `group`, each rank calls this."""
+    partial = partial_path(path)
+    is_main = group is None or group.rank() == 0
+    try:
+        partial.mkdir(parents=True, exist_ok=True)
+        for kind, named in tensors.items():
+            write_tensors(partial / kind, named, group)
+        if not is_main:
+            return
+        for name, text in texts.items():
+            (partial / name).write_text(text, encoding="utf-8")
+        files = {
+            file.relative_to(partial).as_posix(): checksum(file)
+            for file in sorted(partial.rglob("*"))
+            if file.is_file()
+        }
+        (partial / MANIFEST).write_text(
+            json.dumps({"format_version": FORMAT_VERSION, **manifest, "files": files}, indent=2)
+        )
+        for written in (*partial.rglob("*"), partial):
+            flush_to_disk(written)
+        partial.rename(path)
+        flush_to_disk(path.parent)
+    except (OSError, SafetensorError) as error:
+        if is_main:
+            shutil.rmtree(partial, ignore_errors=True)
+        raise RunError(
+            f"Cannot write the checkpoint {path}: {error}. Earlier checkpoints are whole. "
+            "If the disk is full, free some space; the same command then resumes."
+        ) from error

@@ -1,0 +1,113 @@
+"""A run folder: its lock, and which of its checkpoints to resume from and to keep."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from checkpoint.folder import MANIFEST, Checkpoint, DamagedCheckpoint, partial_path
+from config import UserError, notice
+
+MARKER = ".firstlight"
+RUN_FILES = ("config.json", "tokenizer.json", "metrics.jsonl", "loss.tsv", "profile.json")
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:08d}"
+
+    def checkpoint_paths(self) -> list[Path]:
+        """Oldest first."""
+        paths = (path for path in (self.path / "checkpoints").glob("step-*") if re.fullmatch(r"step-\d+", path.name))
+        return sorted(paths, key=lambda path: int(path.name.removeprefix("step-")))
+
+    def claim(self, tokenizer_file: str | None) -> None:
+        """Make this a run folder, unless that would overwrite files that no run wrote."""
+        if not (self.path / MARKER).exists() and not self.checkpoint_paths():
+            for path in (self.path / name for name in RUN_FILES):
+                if path.exists() and not (tokenizer_file and path.resolve() == Path(tokenizer_file).resolve()):
+                    raise UserError(f"A run would overwrite {path}, which no run wrote. Choose another run_dir.")
+        self.path.mkdir(parents=True, exist_ok=True)
+        (self.path / MARKER).touch()
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """The operating system holds the lock, so it ends with the process, however that ends."""
+        lock = FileLock(self.path / ".lock", thread_local=False)
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            raise UserError(f"Another trainer is running in {self.path}. Stop it, or choose another run_dir.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def newest(self, for_training: bool = True) -> Checkpoint | None:
+        """The newest checkpoint that is whole."""
+        paths = self.checkpoint_paths()
+        for path in reversed(paths):
+            try:
+                checkpoint = Checkpoint(path)
+                checkpoint.verify(for_training)
+                return checkpoint
+            except DamagedCheckpoint as error:
+                if path == paths[0]:
+                    raise UserError(
+                        f"{error} There is no earlier one. Restore it, or start in another run_dir."
+                    ) from None
+                notice(f"{error} Falling back to the one before.")
+        return None
+
+    def clear_after(self, step: int) -> None:
+        """Remove unfinished writes, and set aside the damaged checkpoints whose steps will be run again."""
+        for partial in (self.path / "checkpoints").glob(".step-*.partial"):
+            shutil.rmtree(partial)
+        for path in self.checkpoint_paths():
+            if int(path.name.removeprefix("step-")) > step:
+                names = (path.with_name(f"damaged-{attempt}-{path.name}") for attempt in count(1))
+                path.rename(next(name for name in names if not name.exists()))
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Those whose manifests can be read, oldest first."""
+        readable = []
+        for path in self.checkpoint_paths():
+            with suppress(UserError):
+                readable.append(Checkpoint(path))
+        return readable
+
+    def prune(self, keep_last: int) -> None:
+        """Keep the newest, the best, those with a label, and any that a user has added files to."""
+        checkpoints = self.checkpoints()
+        scored = [checkpoint for checkpoint in checkpoints if checkpoint.manifest.get("validation_loss") is not None]
+        best = min(scored, key=lambda checkpoint: checkpoint.manifest["validation_loss"], default=None)
+        for checkpoint in checkpoints[:-keep_last]:
+            path, manifest = checkpoint.path, checkpoint.manifest
+            present = {file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()}
+            if checkpoint is not best and not manifest["labels"] and present <= {MANIFEST, *manifest["files"]}:
+                shutil.rmtree(path.rename(partial_path(path)))  # renamed first, so that a kill leaves no half
+
+
+def find_checkpoint(name: str | Path, for_training: bool = False) -> Checkpoint | None:
+    """A verified checkpoint, from its own folder or its run's. None if `name` is neither."""
+    path = Path(name).expanduser()
+    if path.suffix in (".pt", ".pth") or (path.is_dir() and any(path.glob("*.pt")) and not any(path.glob("*.json"))):
+        raise UserError(
+            f"{name}: .pt files, such as those of the script that Firstlight replaces, hold another model "
+            "and cannot be loaded. Train anew, or name a Firstlight checkpoint or a transformers folder."
+        )
+    if (path / MANIFEST).exists() or (path / "state.json").exists():
+        checkpoint = Checkpoint(path)
+        checkpoint.verify(for_training)
+        return checkpoint
+    newest = RunFolder(path).newest(for_training)
+    if newest is None and (path / MARKER).exists():
+        raise UserError(f"The run {name} has no checkpoint yet.")
+    return newest

@@ -1,0 +1,77 @@
+"""Named tensors on disk: one safetensors file, or a folder of them with one for each rank of a sharded run."""
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from config import UserError
+
+
+def is_sharded(tensor: Any) -> bool:
+    return hasattr(tensor, "device_mesh")  # a DTensor, whose module takes a second to import
+
+
+def local_part(tensor: Any) -> Tensor:
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def shard_like(target: Any, whole: Tensor) -> Tensor:
+    """The rows of `whole` that this rank holds of `target`."""
+    if not is_sharded(target):
+        return whole
+    rows = -(-len(whole) // target.device_mesh.size())
+    start = rows * target.device_mesh.get_local_rank()
+    return whole[start : start + rows]
+
+
+def write_tensors(stem: Path, tensors: dict[str, Tensor], group: Any = None) -> None:
+    """With a process `group`, each rank calls this and writes its own shards."""
+    if group is None:
+        save_file(tensors, stem.with_suffix(".safetensors"))
+        return
+    import torch.distributed.checkpoint as dcp
+
+    # Not the default writer, whose metadata is a pickle.
+    writer = dcp.HuggingFaceStorageWriter(str(stem), save_distributed=True)
+    try:
+        dcp.save(tensors, storage_writer=writer, process_group=group)
+    except dcp.CheckpointException as error:
+        raise OSError(str(next(iter(error.failures.values()))[0])) from error
+
+
+def stored_shapes(stem: Path) -> dict[str, tuple[int, ...]]:
+    if stem.is_dir():
+        import torch.distributed.checkpoint as dcp
+
+        stored: Any = dcp.HuggingFaceStorageReader(str(stem)).read_metadata().state_dict_metadata
+        return {name: tuple(entry.size) for name, entry in stored.items()}
+    with safe_open(stem.with_suffix(".safetensors"), "pt") as file:
+        return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118 (no __iter__)
+
+
+@torch.no_grad()
+def read_tensors(stem: Path, targets: Mapping[str, Tensor]) -> None:
+    """Fill the targets in place, a tensor at a time, whichever of the two sides is sharded."""
+    if stem.is_dir():
+        import torch.distributed.checkpoint as dcp
+
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")  # each rank reads on its own
+            dcp.load(dict(targets), storage_reader=dcp.HuggingFaceStorageReader(str(stem)), no_dist=True)
+        return
+    for name, target in targets.items():
+        with safe_open(stem.with_suffix(".safetensors"), "pt") as file:  # reopened, to unmap what has been read
+            local_part(target).copy_(shard_like(target, file.get_tensor(name)))
+
+
+def check_shapes(source: object, stored: Mapping[str, tuple[int, ...]], wanted: Mapping[str, tuple[int, ...]]) -> None:
+    for name in sorted(stored.keys() | wanted.keys()):
+        if stored.get(name) != wanted.get(name):
+            found, needed = stored.get(name, "absent"), wanted.get(name, "absent")
+            raise UserError(f"{source} does not fit the model: the tensor {name} is {found} there, and {needed} here.")

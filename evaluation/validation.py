@@ -1,0 +1,80 @@
+"""Loss, perplexity and bits per byte over a corpus: weighted by token, unsmoothed, without dropout."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import astuple, dataclass
+
+import torch
+from torch import Tensor, nn
+
+from config import notice
+from data import OrderedBatches
+from model import IGNORED, Precision
+
+
+@dataclass(frozen=True)
+class Score:
+    nats: float = 0.0  # of all scored tokens
+    text_nats: float = 0.0  # of those that are not special
+    tokens: int = 0
+    bytes: int = 0
+    documents: int = 0
+
+    def __add__(self, other: "Score") -> "Score":
+        return Score(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
+
+    def figures(self) -> dict[str, float]:
+        loss = self.nats / self.tokens
+        return {
+            "loss": loss,
+            "perplexity": math.inf if loss > 700 else math.exp(loss),
+            "bits_per_byte": self.text_nats / math.log(2) / self.bytes,
+            "tokens": self.tokens,
+            "bytes": self.bytes,
+            "documents": self.documents,
+        }
+
+
+def summarise(scores: dict[str, Score]) -> dict[str, float]:
+    """The figures of all sets together, and of each named one as `name/figure`."""
+    named = {f"{name}/{key}": value for name, score in scores.items() if name for key, value in score.figures().items()}
+    return sum(scores.values(), Score()).figures() | named
+
+
+@contextmanager
+def evaluating(model: nn.Module, precision: Precision) -> Iterator[None]:
+    """No dropout and no gradients. Compiled blocks run eagerly, since other shapes would recompile them."""
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad(), precision.autocast(), torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        model.train(was_training)
+
+
+def score_corpus(
+    objective: nn.Module,
+    batches: OrderedBatches,
+    precision: Precision,
+    rank: int = 0,
+    ranks: int = 1,
+    add_up: Callable[[Tensor], Tensor] = lambda totals: totals,
+) -> Score:
+    """Each rank scores its share of every batch, so all make the same number of passes, as FSDP needs."""
+    special_ids = torch.tensor(list(batches.tokenizer.special_ids.values()))
+    totals = torch.zeros(3, dtype=torch.float64)
+    with evaluating(objective, precision):
+        for batch in batches:
+            rows = -(-len(batch.tokens) // ranks)
+            mine = batch.rows(rank * rows, rows, rows)
+            placed = mine.to(precision.device)
+            losses = objective(placed.tokens, placed.targets, placed.positions).cpu().double()
+            text_losses = losses[~torch.isin(mine.targets, special_ids)]
+            totals += torch.stack((losses.sum(), text_losses.sum(), (mine.targets != IGNORED).sum()))
+    if batches.tally.bad or batches.tally.repaired or batches.truncated:
+        counts = f"{batches.tally.bad} bad records skipped, {batches.tally.repaired} repaired"
+        notice(f"Validation data: {counts}, {batches.truncated} conversations truncated.")
+    nats, text_nats, tokens = add_up(totals).tolist()
+    return Score(nats, text_nats, round(tokens), batches.bytes, batches.documents)

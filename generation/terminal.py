@@ -1,0 +1,68 @@
+"""What `generate.py` does."""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from config import UserError, get_config, notice, printable
+from data.formats import SURROGATE
+from generation.chat import Chat
+from generation.text import generate, stream_text
+from interop import open_model
+from model import choose_device
+
+DIM, NORMAL = "\x1b[2m", "\x1b[0m"
+
+
+def run_in_terminal(
+    name: str, prompts: Sequence[str], chat: bool, system: str | None, device: str, given: dict[str, Any]
+) -> None:
+    """`given` are generation settings that replace the model's own."""
+    if any(SURROGATE.search(text) for text in (*prompts, system or "")):
+        raise UserError("The prompt is not valid UTF-8. Check the terminal's encoding.")
+    stored = open_model(name)
+    sections = {"generation": stored.generation.model_dump() | given, "runtime": {"device": device}}
+    config = get_config({"data": {"train": "unused"}, **sections})
+    model = stored.build(choose_device(config.runtime.device))
+    tokenizer, settings = stored.tokenizer, config.generation
+    if chat and not prompts:
+        converse(Chat(model, tokenizer, settings, system))
+    elif chat:
+        for prompt in prompts:
+            show(Chat(model, tokenizer, settings, system).stream(prompt))
+    elif len(prompts) > 1:
+        continuations = generate(model, tokenizer, prompts, settings)
+        show(["\n---\n".join(prompt + text for prompt, text in zip(prompts, continuations, strict=True))])
+    else:
+        prompt = prompts[0] if prompts else ""
+        print(printable(prompt), end="")
+        show(text for _, text in stream_text(model, tokenizer, [tokenizer.encode_prompt(prompt)], settings))
+
+
+def show(pieces: Iterable[str]) -> None:
+    """Print text as it comes, and dim the thinking where there is a terminal."""
+    dim, normal = (DIM, NORMAL) if sys.stdout.isatty() and not os.environ.get("NO_COLOR") else ("", "")
+    text, thinking = "", False
+    try:
+        for piece in pieces:
+            for character in piece:  # a model without think tokens spells the tags over several pieces
+                text = text[-8:] + character
+                thinking = text.endswith("<think>") or (thinking and not text.endswith("</think>"))
+            shown = printable(piece)
+            print(f"{dim}{shown}{normal}" if thinking or text.endswith("</think>") else shown, end="", flush=True)
+    finally:
+        print(flush=True)
+
+
+def converse(chat: Chat) -> None:
+    notice("Type a message. Ctrl-C cuts a reply short, and Ctrl-D leaves.")
+    while True:
+        print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.buffer.readline().decode(errors="replace")):
+            return
+        try:
+            if line.strip():
+                show(chat.stream(line.rstrip("\r\n")))
+        except KeyboardInterrupt:
+            continue

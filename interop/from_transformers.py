@@ -1,0 +1,162 @@
+"""Llama-family and Qwen3 folders, read into our own decoder. Nothing is approximated, and no code is loaded."""
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from checkpoint import check_shapes, local_part, shard_like
+from config import GenerationConfig, ModelConfig, UserError, read_json
+from interop.names import PADDED_TABLES, SETTINGS, transformers_name
+from interop.stored_model import StoredModel
+from tokenizer import Tokenizer
+from tokenizer.bpe import Conventions, read_backend
+from tokenizer.chat import PLAIN_TEMPLATE
+
+# What transformers assumes where config.json is silent.
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096},
+    "qwen3": {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "head_dim": 128},
+}
+MUST_BE_OFF = (
+    "attention_bias",
+    "mlp_bias",
+    "use_sliding_window",
+    "rope_interleaved",
+    "quantization_config",
+    "auto_map",
+)
+END_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|end|>")
+
+
+def open_transformers(folder: Path) -> StoredModel:
+    config = read_json(folder / "config.json")
+    shape = read_shape(config, folder / "config.json")
+    generation = read_optional(folder / "generation_config.json")
+    tokenizer = read_tokenizer(folder, config, generation)
+    if tokenizer.vocab_size > config["vocab_size"]:
+        raise UserError(
+            f"{folder}: the tokenizer has {tokenizer.vocab_size} entries, but vocab_size is {config['vocab_size']}."
+        )
+    sampling = {key: generation[key] for key in GenerationConfig.model_fields if generation.get(key)}
+    sampling |= {"temperature": 0.0} if generation.get("do_sample") is False else {}
+    settings = GenerationConfig(**sampling | {"stop": generation.get("stop_strings") or []})
+    return StoredModel(
+        shape, config["vocab_size"], tokenizer, settings, partial(load_weights, folder, config["vocab_size"])
+    )
+
+
+def read_optional(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def read_shape(config: dict[str, Any], source: Path) -> ModelConfig:
+    kind = config.get("model_type")
+    if kind not in DEFAULTS:
+        raise UserError(f"{source}: model_type is {kind!r}, and only {', '.join(DEFAULTS)} can be imported.")
+    config = {"num_key_value_heads": None} | DEFAULTS[kind] | config
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    unsupported = {key: config[key] for key in MUST_BE_OFF if config.get(key)}
+    for key, value, exact in (
+        ("hidden_act", config.get("hidden_act"), ("silu", "swish")),
+        ("rope_scaling's rope_type", rope.get("rope_type", rope.get("type")), ("default",)),
+        ("partial_rotary_factor", rope.get("partial_rotary_factor", config.get("partial_rotary_factor")), (1,)),
+        ("sliding_window", config.get("sliding_window") if kind == "mistral" else None, ()),
+        ("layer_types", next((name for name in config.get("layer_types") or [] if name != "full_attention"), None), ()),
+    ):
+        if value is not None and value not in exact:
+            unsupported[key] = value
+    if unsupported:
+        listed = ", ".join(f"{key} = {value!r}" for key, value in unsupported.items())
+        raise UserError(f"{source}: our decoder cannot compute this model exactly, because of {listed}.")
+    for key in ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size"):
+        if key not in config:
+            raise UserError(f"{source} lacks {key}.")
+    config["rope_theta"] = rope.get("rope_theta", config.get("rope_theta"))
+    config["num_key_value_heads"] = config["num_key_value_heads"] or config["num_attention_heads"]
+    given = {ours: config[theirs] for ours, theirs in SETTINGS.items() if config.get(theirs) is not None}
+    try:
+        return ModelConfig(**given, qk_norm=kind == "qwen3")
+    except ValidationError as error:
+        raise UserError(
+            f"{source}: {SETTINGS[str(error.errors()[0]['loc'][0])]}: {error.errors()[0]['msg']}."
+        ) from None
+
+
+def read_tokenizer(folder: Path, config: dict[str, Any], generation: dict[str, Any]) -> Tokenizer:
+    backend = read_backend(folder / "tokenizer.json")
+    named = read_optional(folder / "special_tokens_map.json") | read_optional(folder / "tokenizer_config.json")
+
+    def tokens_at(ids: int | list[int] | None) -> list[str]:
+        return [
+            token for index in ([ids] if isinstance(ids, int) else ids or []) if (token := backend.id_to_token(index))
+        ]
+
+    def special(role: str) -> str | None:
+        token = named.get(f"{role}_token")
+        if f"{role}_token" not in named:  # a stated null stands: Qwen3 has no BOS, although config.json gives an id
+            token = next(iter(tokens_at(config.get(f"{role}_token_id"))), None)
+        return token["content"] if isinstance(token, dict) else token
+
+    if (eos := special("eos")) is None:
+        raise UserError(f"{folder} names no eos_token, in tokenizer_config.json or in config.json.")
+    bos, pad = special("bos") or eos, special("pad") or eos
+    template = named.get("chat_template")
+    if (folder / "chat_template.jinja").exists():
+        template = (folder / "chat_template.jinja").read_text("utf-8")
+    elif isinstance(template, list):
+        template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
+    stops = tokens_at(generation.get("eos_token_id", config.get("eos_token_id")))
+    stops += [token for token in END_OF_TURN if token in (template or "") and backend.token_to_id(token) is not None]
+    added = {token.content for token in backend.get_added_tokens_decoder().values()}
+    backend.add_special_tokens(sorted({bos, eos, *stops} - added))
+    opens_with_bos = backend.encode("a").ids[:1] == [backend.token_to_id(bos)]
+    conventions = Conventions(template or PLAIN_TEMPLATE, bos, eos, pad, opens_with_bos, sorted(set(stops) - {eos}))
+    return Tokenizer(backend.to_str(), conventions)
+
+
+def list_tensors(folder: Path) -> dict[str, tuple[Path, tuple[int, ...]]]:
+    """Each tensor's file and shape."""
+    index = read_optional(folder / "model.safetensors.index.json")
+    listing = {}
+    for path in sorted(
+        {folder / Path(name).name for name in index.get("weight_map", {"": "model.safetensors"}).values()}
+    ):
+        try:
+            with safe_open(path, "pt") as file:
+                listing |= {name: (path, tuple(file.get_slice(name).get_shape())) for name in file.keys()}  # noqa: SIM118
+        except (OSError, SafetensorError) as error:
+            raise UserError(
+                f"Cannot read {path}: {error}. Only safetensors load, since a .bin file can run code."
+            ) from None
+    return {name: entry for name, entry in listing.items() if not name.endswith("rotary_emb.inv_freq")}
+
+
+@torch.no_grad()
+def load_weights(folder: Path, vocab_size: int, targets: Mapping[str, Tensor]) -> None:
+    listing = list_tensors(folder)
+
+    def read(name: str) -> Tensor:
+        with safe_open(listing[name][0], "pt") as file:
+            return file.get_tensor(name)
+
+    # A tied model may store its table twice. If the two differ, the check below refuses the second.
+    twice = "head.weight" not in targets and {"lm_head.weight", "model.embed_tokens.weight"} <= listing.keys()
+    if twice and torch.equal(read("lm_head.weight"), read("model.embed_tokens.weight")):
+        del listing["lm_head.weight"]
+    wanted = {
+        transformers_name(name): (vocab_size, target.size(1)) if name in PADDED_TABLES else tuple(target.shape)
+        for name, target in targets.items()
+    }
+    check_shapes(folder, {name: shape for name, (_, shape) in listing.items()}, wanted)
+    for name, target in targets.items():
+        whole = read(transformers_name(name))
+        if name in PADDED_TABLES:
+            whole = torch.nn.functional.pad(whole, (0, 0, 0, len(target) - vocab_size))
+        local_part(target).copy_(shard_like(target, whole))

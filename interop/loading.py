@@ -1,0 +1,44 @@
+"""What a MODEL argument may be: a run folder, a checkpoint, a transformers folder or a Hub name."""
+
+import re
+from pathlib import Path
+
+import torch
+
+from checkpoint import find_checkpoint
+from config import UserError, import_extra
+from interop.from_transformers import open_transformers
+from interop.stored_model import StoredModel
+from model import GPT
+from tokenizer import Tokenizer
+
+
+def open_model(name: str | Path) -> StoredModel:
+    if checkpoint := find_checkpoint(name):
+        config, vocab_size = checkpoint.config, checkpoint.manifest["vocab_size"]
+        return StoredModel(
+            config.model, vocab_size, checkpoint.tokenizer, config.generation, checkpoint.load_weights, checkpoint
+        )
+    path = Path(name).expanduser()
+    if (path / "config.json").is_file():
+        return open_transformers(path)
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(name)) and not path.parent.exists():
+        return open_transformers(download(str(name)))
+    problem = "holds no model" if path.exists() else "does not exist"
+    raise UserError(
+        f"{name} {problem}. Name a run folder, a checkpoint, a transformers folder, or owner/name on the Hub."
+    )
+
+
+def load_model(name: str | Path, device: torch.device | str = "cpu") -> tuple[GPT, Tokenizer]:
+    stored = open_model(name)
+    return stored.build(device), stored.tokenizer
+
+
+def download(name: str) -> Path:
+    hub = import_extra("huggingface_hub", f"Downloading {name}")
+    try:
+        return Path(hub.snapshot_download(name, allow_patterns=["*.json", "model*.safetensors", "chat_template.jinja"]))
+    except Exception as error:  # the Hub's errors, and those of its HTTP client, share no base class
+        reason = str(error).strip().splitlines()[0]
+        raise UserError(f"{name} is not a folder here, and could not be downloaded from the Hub: {reason}") from None

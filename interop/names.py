@@ -1,0 +1,38 @@
+"""What transformers calls our settings and tensors."""
+
+from torch import Tensor
+
+from model import GPT
+
+SETTINGS = {
+    "seq_len": "max_position_embeddings",
+    "d_model": "hidden_size",
+    "n_layers": "num_hidden_layers",
+    "q_head": "num_attention_heads",
+    "kv_head": "num_key_value_heads",
+    "head_dim": "head_dim",
+    "d_ff": "intermediate_size",
+    "tie_embeddings": "tie_word_embeddings",
+    "rope_theta": "rope_theta",
+    "norm_eps": "rms_norm_eps",
+}
+MODULES = {
+    "embedding": "embed_tokens",
+    "blocks": "layers",
+    "attention_norm": "input_layernorm",
+    "attention": "self_attn",
+    "feed_forward_norm": "post_attention_layernorm",
+    "feed_forward": "mlp",
+}
+PADDED_TABLES = ("embedding.weight", "head.weight")
+
+
+def transformers_name(name: str) -> str:
+    if name == "head.weight":
+        return "lm_head.weight"
+    return "model." + ".".join(MODULES.get(part, part) for part in name.split("."))
+
+
+def unpadded_weights(model: GPT) -> dict[str, Tensor]:
+    weights = model.state_dict()
+    return {name: weight[: model.vocab_size] if name in PADDED_TABLES else weight for name, weight in weights.items()}
