@@ -1,0 +1,33 @@
+"""Score a model on data or on tasks. With neither, a run is scored on its own validation data."""
+
+import argparse
+import json
+
+from config import run_command
+from config.arguments import MODEL_HELP, add_overrides, count
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument(
+        "--data", action="extend", nargs="+", default=[], metavar="SOURCE", help="a file, folder, glob or hf:name"
+    )
+    tasks = "lambada, hellaswag, piqa, arc_easy, blimp, or any name for your own file"
+    parser.add_argument("--task", action="extend", nargs="+", default=[], metavar="NAME[=FILE]", help=tasks)
+    parser.add_argument("--limit", type=count, metavar="N", help="most documents, or most items of each task file")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--predictions", action="store_true", help="with --json, add each item's chosen answer")
+    add_overrides(parser)
+    arguments = parser.parse_args()
+
+    from evaluation import evaluate_model, format_results
+
+    results = evaluate_model(arguments.model, arguments.data, arguments.task, arguments.limit, arguments.set)
+    for task in () if arguments.predictions else results["tasks"].values():
+        del task["predictions"], task["normalized_predictions"]
+    print(json.dumps(results) if arguments.json else format_results(results))
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,22 @@
+"""Write a model for transformers or llama.cpp, with any LoRA adapters merged, or write the adapters for peft."""
+
+import argparse
+
+from config import run_command
+from config.arguments import MODEL_HELP
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument("--format", choices=("transformers", "gguf", "peft"), default="transformers")
+    parser.add_argument("--out", required=True, metavar="PATH", help="a new folder, or for GGUF a new file")
+    arguments = parser.parse_args()
+
+    from interop import export_model
+
+    print(export_model(arguments.model, arguments.format, arguments.out))
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,37 @@
+"""Continue a prompt, or chat. Sampling follows the model's generation settings, unless a flag says otherwise."""
+
+import argparse
+
+from config import GenerationConfig, run_command
+from config.arguments import MODEL_HELP
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument("--prompt", action="append", default=[], metavar="TEXT", help="repeat it for a batch")
+    parser.add_argument("--chat", action="store_true", help="hold a conversation; with --prompt, answer once")
+    parser.add_argument("--system", metavar="TEXT", help="a chat's system turn")
+    parser.add_argument("--device", default="auto", help="auto, cpu, mps or cuda")
+    settings = GenerationConfig.model_fields
+    kinds = {
+        "temperature": float,
+        "top_k": int,
+        "top_p": float,
+        "repetition_penalty": float,
+        "max_new_tokens": int,
+        "seed": int,
+    }
+    for key, kind in kinds.items():
+        parser.add_argument("--" + key.replace("_", "-"), type=kind, help=settings[key].description)
+    parser.add_argument("--stop", action="append", metavar="TEXT", help=settings["stop"].description)
+    arguments = parser.parse_args()
+
+    from generation import run_in_terminal
+
+    given = {key: value for key, value in vars(arguments).items() if key in settings and value is not None}
+    run_in_terminal(arguments.model, arguments.prompt, arguments.chat, arguments.system, arguments.device, given)
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,30 @@
+"""Train a model. The same command again resumes."""
+
+import argparse
+
+from config import get_config, run_command
+from config.arguments import add_settings_arguments, count
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_settings_arguments(parser)
+    parser.add_argument("--stop-at", type=count, metavar="STEP", help="save after this step and exit")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="check settings and data, print the costs, write nothing"
+    )
+    arguments = parser.parse_args()
+    config = get_config(arguments.config, arguments.set)
+
+    # Imported late in every script, so that --help and a mistake in the settings do not wait for torch.
+    from training import Trainer
+    from training.preparation import dry_run
+
+    if arguments.dry_run:
+        print(*dry_run(config), sep="\n")
+    else:
+        Trainer(config, stop_at=arguments.stop_at).fit()
+
+
+if __name__ == "__main__":
+    run_command(main)

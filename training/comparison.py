@@ -1,0 +1,99 @@
+"""A sweep's results: the table, the curves and TensorBoard's HParams tab."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import mean, stdev, variance
+from typing import Any
+
+from torch.utils.tensorboard import SummaryWriter
+
+from config import RunError, printable
+from training.logs import read_metrics
+
+Variant = tuple[str, ...]  # overrides
+# Student's t for a two-sided test at 5%, by degrees of freedom.
+CRITICAL_T = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45, 8: 2.31, 10: 2.23, 15: 2.13, 30: 2.04}
+
+
+@dataclass(frozen=True)
+class Result:
+    """A run's validations."""
+
+    tokens: list[int]
+    seconds: list[float]
+    bits_per_byte: list[float]
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.tokens[-1] / self.seconds[-1]
+
+
+def read_result(run_dir: Path) -> Result:
+    steps: dict[int, dict[str, Any]] = {}
+    for row in read_metrics(run_dir):
+        steps.setdefault(row["step"], {}).update(row)
+    rows = [row for row in steps.values() if row.get("validation/bits_per_byte") is not None and "train/tokens" in row]
+    if not rows or rows[-1]["step"] != rows[-1]["total_steps"]:
+        raise RunError(f"{run_dir} has no finite validation at its last step")
+    return Result(
+        *([row[key] for row in rows] for key in ("train/tokens", "speed/train_seconds", "validation/bits_per_byte"))
+    )
+
+
+def exceeds_noise(first: list[float], second: list[float]) -> bool | None:
+    """Student's t-test on the two means. None with too few seeds to tell."""
+    if min(len(first), len(second)) < 2:
+        return None
+    freedom = len(first) + len(second) - 2
+    pooled = sum(variance(scores) * (len(scores) - 1) for scores in (first, second)) / freedom
+    critical = CRITICAL_T[max(key for key in CRITICAL_T if key <= freedom)]
+    return abs(mean(first) - mean(second)) > critical * math.sqrt(pooled * (1 / len(first) + 1 / len(second)))
+
+
+def format_table(results: dict[Variant, list[Result]], failures: dict[Variant, int]) -> str:
+    rows = [["variant", "seeds", "bits per byte", "spread", "tokens/s", "difference", "beyond noise"]]
+    scores = {variant: [result.bits_per_byte[-1] for result in runs] for variant, runs in results.items()}
+    first = next(iter(scores.values()))
+    for variant, own in scores.items():
+        row = [
+            printable(" ".join(variant)),
+            str(len(own)) + (f", {failures[variant]} failed" if failures[variant] else ""),
+        ]
+        if own:
+            speed = mean(result.tokens_per_second for result in results[variant])
+            row += [f"{mean(own):.4f}", f"{stdev(own):.4f}" if len(own) > 1 else "", f"{speed:,.0f}"]
+        if own and first and own is not first:
+            row += [
+                f"{mean(own) - mean(first):+.4f}",
+                {True: "yes", False: "no", None: "needs 2 seeds"}[exceeds_noise(first, own)],
+            ]
+        rows.append(row + [""] * (len(rows[0]) - len(row)))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
+
+
+def plot_curves(results: dict[Variant, list[Result]], path: Path) -> None:
+    from matplotlib.figure import Figure  # slow to import
+
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    by_tokens, by_time = figure.subplots(1, 2, sharey=True)
+    for index, (variant, runs) in enumerate(results.items()):
+        for run in runs:
+            style: dict[str, Any] = {"color": f"C{index}", "marker": ".", "linewidth": 1}
+            label = " ".join(variant).replace("$", r"\$") if run is runs[0] else None
+            by_tokens.plot(run.tokens, run.bits_per_byte, label=label, **style)
+            by_time.plot(run.seconds, run.bits_per_byte, **style)
+    by_tokens.set(xlabel="tokens", ylabel="validation bits per byte")
+    by_time.set(xlabel="seconds of training")
+    by_tokens.legend()
+    figure.savefig(path, dpi=110)
+
+
+def write_hparams(folder: Path, variant: Variant, seed: int, result: Result) -> None:
+    if not folder.exists():
+        settings = dict(override.split("=", 1) for override in variant) | {"seed": seed}
+        figures = {"final/bits_per_byte": result.bits_per_byte[-1], "final/tokens_per_second": result.tokens_per_second}
+        with SummaryWriter(str(folder)) as writer:
+            writer.add_hparams(settings, figures, run_name=".")

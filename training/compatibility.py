@@ -1,0 +1,64 @@
+"""Which settings may differ from those of the checkpoint or model that a run starts from."""
+
+from typing import Any
+
+from checkpoint import Checkpoint
+from config import Config, ModelConfig, UserError
+
+# The settings that decide a run's weights. A name stands for everything below it.
+DECISIVE = (
+    "seed",
+    "model",
+    "optimizer",
+    "lora",
+    *(f"training.{key}" for key in ("batch_size", "max_steps", "max_tokens", "num_epochs", "label_smoothing")),
+    *(f"training.{key}" for key in ("init_from", "resume_from", "skip_batches")),
+    *(f"data.{key}" for key in ("format", "document_mask", "question_key", "answer_key")),
+    *(f"data.{key}" for key in ("reasoning_key", "reasoning_separator")),
+    *(f"tokenizer.{key}" for key in ("vocab_size", "min_frequency", "sample_bytes", "special_tokens")),
+)
+REMEDY = (
+    "Restore what changed, or choose a new run_dir. There, training.init_from starts a new run from these weights, "
+    "and training.resume_from continues this one under other settings."
+)
+
+
+def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in settings.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def decisive_settings(config: Config) -> dict[str, Any]:
+    flat = flatten(config.model_dump(mode="json"))
+    flat["data.validation is held out"] = config.data.validation is None
+    return {key: value for key, value in flat.items() if key.startswith((*DECISIVE, "data.validation is"))}
+
+
+def check_same_run(config: Config, checkpoint: Checkpoint, run_dir: str) -> None:
+    """A setting may be as it was given then, or as it was resolved."""
+    now, given, resolved = decisive_settings(config), checkpoint.state["given"], decisive_settings(checkpoint.config)
+    differences = [
+        f"  {key}: {given.get(key)!r} in the run, {now.get(key)!r} now"
+        for key in sorted(now.keys() | given.keys())
+        if now.get(key) not in (given.get(key, resolved.get(key)), resolved.get(key))
+    ]
+    if differences:
+        raise UserError("\n".join((f"These settings would alter the run in {run_dir}:", *differences, REMEDY)))
+
+
+def inherit_shape(given: ModelConfig, stored: ModelConfig, source: str) -> ModelConfig:
+    """The stored shape. Only the context length and dropout, on which no weight depends, may be changed."""
+    stored = explicit_shape(stored)
+    chosen = {key: value for key, value in given.model_dump(exclude_unset=True).items() if value is not None}
+    for key, value in chosen.items():
+        if key not in ("seq_len", "dropout") and value != getattr(stored, key):
+            raise UserError(
+                f"model.{key} is {value!r}, but {source} has {getattr(stored, key)!r}. Leave the setting out."
+            )
+    return stored.model_copy(update=chosen)
+
+
+def explicit_shape(shape: ModelConfig) -> ModelConfig:
+    return shape.model_copy(update={"head_dim": shape.head_width, "d_ff": shape.feed_forward_width})

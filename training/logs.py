@@ -1,0 +1,103 @@
+"""The log files. On a resume each forgets the steps after the checkpoint, which are about to be run again."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import orjson
+from torch.utils.tensorboard import SummaryWriter
+
+from checkpoint import write_atomically
+from config import printable
+from training.callbacks import Callback
+from training.metrics import Metrics
+
+if TYPE_CHECKING:
+    from training.trainer import Trainer
+
+
+def read_metrics(run_dir: Path) -> list[dict[str, Any]]:
+    """The rows of a run's `metrics.jsonl`."""
+    return [json.loads(line) for line in whole_lines(run_dir / "metrics.jsonl")]
+
+
+def whole_lines(path: Path) -> list[str]:
+    """Without a last line that a kill cut short, or that a power cut left as zeros."""
+    lines = path.read_text("utf-8").splitlines(keepends=True) if path.exists() else []
+    return [line for line in lines if line.endswith("\n") and "\0" not in line]
+
+
+def keep_lines(path: Path, keep: Callable[[str], bool]) -> None:
+    write_atomically(path, "".join(filter(keep, whole_lines(path))))
+
+
+def append_line(path: Path, line: str) -> None:
+    with open(path, "a", encoding="utf-8") as file:
+        file.write(line + "\n")
+
+
+class MetricsFile(Callback):
+    def on_start(self, trainer: Trainer) -> None:
+        self.path = trainer.folder.path / "metrics.jsonl"
+        keep_lines(self.path, lambda line: json.loads(line)["step"] <= trainer.step)
+
+    def on_log(self, trainer: Trainer, metrics: Metrics) -> None:
+        append_line(self.path, orjson.dumps(dict(metrics), option=orjson.OPT_SERIALIZE_NUMPY).decode())  # NaN is null
+
+    on_validation = on_tasks = on_log
+
+
+class LossLog(Callback):
+    """`loss.tsv`, with one row for each logged step."""
+
+    def on_start(self, trainer: Trainer) -> None:
+        self.path = trainer.folder.path / "loss.tsv"
+        keep_lines(self.path, lambda line: line.startswith("time") or int(line.split("\t")[1]) <= trainer.step)
+        if not whole_lines(self.path):
+            append_line(self.path, "time\tstep\tloss\tvalidation_loss")
+
+    def on_log(self, trainer: Trainer, metrics: Metrics) -> None:
+        append_line(
+            self.path, f"{datetime.now(UTC).isoformat(timespec='seconds')}\t{metrics.step}\t{metrics.loss:.6f}\t"
+        )
+
+    def on_validation(self, trainer: Trainer, metrics: Metrics) -> None:
+        *earlier, last = whole_lines(self.path)
+        if last.split("\t")[1] != str(metrics.step):
+            earlier, last = [*earlier, last], f"{datetime.now(UTC).isoformat(timespec='seconds')}\t{metrics.step}\t\t"
+        write_atomically(
+            self.path, "".join(earlier) + last.rpartition("\t")[0] + f"\t{metrics['validation/loss']:.6f}\n"
+        )
+
+
+class TensorBoard(Callback):
+    def on_start(self, trainer: Trainer) -> None:
+        # Also on a fresh run, since the server ignores the first such marker.
+        self.writer = SummaryWriter(str(trainer.tensorboard_dir), purge_step=trainer.step + 1)
+        self.writer.add_text("settings", as_code(trainer.config.model_dump_json(indent=2)), trainer.step + 1)
+
+    def on_log(self, trainer: Trainer, metrics: Metrics) -> None:
+        for tag in metrics.keys() - {"step", "total_steps"}:
+            self.writer.add_scalar(tag, metrics[tag], metrics.step)
+        self.writer.flush()
+
+    on_validation = on_tasks = on_log
+
+    def on_sample(self, trainer: Trainer, prompt: str, text: str) -> None:
+        number = trainer.config.logging.sample_prompts.index(prompt) + 1
+        self.writer.add_text(f"samples/{number}", as_code(prompt + text), trainer.step)
+        self.writer.flush()
+
+    def on_end(self, trainer: Trainer) -> None:
+        self.writer.close()
+
+
+def as_code(text: str) -> str:
+    """TensorBoard renders Markdown, and shows only a code block as it is."""
+    fence = "`" * max([2, *map(len, re.findall("`+", text))]) + "`"
+    return f"{fence}\n{printable(text)}\n{fence}"

@@ -1,0 +1,96 @@
+"""Variants of a run over several seeds, each in a process of its own, so that one failure ends only itself."""
+
+import hashlib
+import json
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from itertools import product
+from pathlib import Path
+
+from checkpoint import write_atomically
+from config import Config, RunError, UserError, get_config, given_settings, notice
+from training.comparison import Result, Variant, format_table, plot_curves, read_result, write_hparams
+from training.signals import stop_on_signals
+
+TRAIN_SCRIPT = Path(__file__).parents[1] / "train.py"
+
+
+def parse_variants(varied: Sequence[str]) -> list[Variant]:
+    """Each is `section.key=a,b`. Several give every combination."""
+    axes = []
+    for argument in varied:
+        key, _, text = argument.partition("=")
+        if not key or not text:
+            raise UserError(f"--vary {argument!r} must have the form section.key=a,b")
+        try:
+            values = [value if isinstance(value, str) else json.dumps(value) for value in json.loads(f"[{text}]")]
+        except json.JSONDecodeError:
+            values = text.split(",")
+        axes.append([f"{key}={value}" for value in dict.fromkeys(values)])
+    return list(product(*axes))
+
+
+def folder_name(variant: Variant) -> str:
+    name = ",".join(variant)
+    safe = re.sub(r"[^\w.,=-]", "_", name)[:100]
+    return safe if safe == name else f"{safe}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
+
+
+def sweep(config: Config, varied: Sequence[str], seeds: int) -> str:
+    """Returns the table. The same call again resumes."""
+    variants, root, base = parse_variants(varied), Path(config.run_dir).expanduser(), given_settings(config)
+    if any(argument.startswith(("seed=", "run_dir=")) for argument in varied):
+        raise UserError("A sweep sets seed and run_dir itself. Use --seeds.")
+    base["logging"]["tensorboard_dir"] = None
+    changes_tokenizer = any(argument.startswith(("tokenizer.", "data.")) for argument in varied)
+    if not (changes_tokenizer or config.tokenizer.file or config.training.init_from or config.training.resume_from):
+        base["tokenizer"]["file"] = str(root / "tokenizer.json")  # trained once, for all runs
+
+    results: dict[Variant, list[Result]] = {variant: [] for variant in variants}
+    failures: dict[Variant, int] = dict.fromkeys(variants, 0)
+    for seed, variant in product(range(config.seed, config.seed + seeds), variants):  # a slow hour hits all alike
+        run_dir = root / folder_name(variant) / f"seed-{seed}"
+        notice(f"== {' '.join(variant)}, seed {seed}")
+        try:
+            result = run_one(get_config(base | {"seed": seed, "run_dir": str(run_dir)}, variant))
+        except (UserError, RunError) as error:
+            notice(f"This run failed, and the sweep goes on: {error}")
+            failures[variant] += 1
+            continue
+        results[variant].append(result)
+        write_hparams(root / "hparams" / folder_name(variant) / run_dir.name, variant, seed, result)
+    table = format_table(results, failures)
+    if not any(results.values()):
+        raise RunError(f"Every run failed.\n{table}")
+    write_atomically(root / "results.md", table + "\n")
+    plot_curves(results, root / "curves.png")
+    notice(f"Wrote results.md and curves.png in {root}. To compare the runs: tensorboard --logdir {root}")
+    return table
+
+
+def run_one(config: Config) -> Result:
+    run_dir = Path(config.run_dir)
+    settings_file, settings = run_dir.with_suffix(".json"), json.dumps(given_settings(config), indent=2)
+    done = run_dir / ".finished-with"
+    if not (done.exists() and done.read_text() == settings):
+        write_atomically(settings_file, settings)
+        stopped: list[bool] = []
+        with subprocess.Popen([sys.executable, TRAIN_SCRIPT, "--config", settings_file], stdout=2) as process:
+
+            def pass_on() -> None:
+                stopped.append(True)
+                process.send_signal(signal.SIGTERM)
+
+            with stop_on_signals(pass_on):
+                process.wait()
+        if stopped:
+            notice("The same command resumes the sweep.")
+            raise KeyboardInterrupt
+        if process.returncode:
+            raise RunError(f"train.py exited with status {process.returncode}")
+    result = read_result(run_dir)
+    write_atomically(done, settings)
+    return result
