@@ -52,7 +52,7 @@ def stream_text(
     for ids in prompts:
         if (kept := len(fit_context(ids, model.config.seq_len))) < len(ids):
             notice(
-                f"The prompt's {len(ids)} tokens are more than the context. Only the first and the last {kept - 1} are used."
+                f"The prompt has {len(ids)} tokens, too many for the context. Using the first and the last {kept - 1}."
             )
     streams = [TextStream(tokenizer, ids, settings.stop) for ids in prompts]
     for tokens in generate_tokens(model, prompts, settings, tokenizer.vocab_size):

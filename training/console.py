@@ -32,7 +32,8 @@ def summary(trainer: Trainer) -> str:
         "device": str(trainer.precision.device)
         + (f", {ranks} ranks under {config.runtime.strategy}" if ranks > 1 else ""),
         "precision": trainer.precision.name,
-        "batch": f"{rows * config.model.seq_len:,} tokens per step: {rows} rows, in {learner.passes} x {learner.pass_rows}",
+        "batch": f"{rows * config.model.seq_len:,} tokens per step, in {rows} rows",
+        "passes": f"{learner.passes} of {learner.pass_rows} rows, per step and rank",
         "length": f"{length}{plan.total_steps:,} steps",
         "compile": f"{'yes' if trainer.compiles else 'no'} ({trainer.compile_reason})",
         "tensorboard": tensorboard_command(trainer),
@@ -72,7 +73,7 @@ class Console(Callback):
         waiting = metrics["speed/data_wait_share"]
         if waiting > SLOW_DATA_SHARE and metrics.step > 10 and metrics.elapsed_seconds > 10 and not self.advised:
             notice(
-                f"Training waits {waiting:.0%} of the time for data. Raise data.workers, add cores, or use local plain files."
+                f"Training waits {waiting:.0%} of the time for data. Raise data.workers, add cores or use local files."
             )
             self.advised = True
 

@@ -7,14 +7,15 @@ import platform
 import shutil
 import sysconfig
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
 import psutil
 import torch
 
-from config import Config, ModelConfig, UserError
+from config import Config, ModelConfig, RunError, UserError
 from model import Precision
 from model.loss import CHUNK_ROWS
 
@@ -90,6 +91,19 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
         phrase in str(error) for phrase in ("can't allocate memory", "out of memory")
     )
+
+
+@contextmanager
+def explaining_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunError(
+            "Out of memory. Lower training.micro_batch_size, which leaves the results as they are, or set "
+            "runtime.activation_checkpointing. The same command then resumes from the last checkpoint."
+        ) from error
 
 
 def largest_that_fits(rows: int, attempt: Callable[[int], object]) -> int:

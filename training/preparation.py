@@ -41,7 +41,8 @@ def dry_run(config: Config) -> Iterator[str]:
     yield f"parameters  {parameters:,}"
     yield f"tokens      {tokens:,} in {steps:,} steps" if steps else "tokens      unknown until the data is there"
     yield f"FLOPs       {flops * tokens:.3g} ({flops:.3g} per token)"
-    yield f"memory      {sum(memory.values()) / 1e9:.2f} GB on {precision.device} in {precision.name}, with passes of {rows} rows"
+    setting = f"on {precision.device} in {precision.name}, with passes of {rows} rows"
+    yield f"memory      {sum(memory.values()) / 1e9:.2f} GB {setting}"
     yield from (f"  {size / 1e9:14.2f} GB  {name}" for name, size in memory.items())
 
 

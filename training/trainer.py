@@ -52,6 +52,8 @@ class Trainer:
         self.world = join_world(self.precision.device)
         self.folder, self.stop_at = RunFolder(config.run_dir), stop_at
         self.tensorboard_dir = Path(config.logging.tensorboard_dir or self.folder.path / "tensorboard")
+        self.is_compiled = self.stop_requested = self.signalled = self.interrupted = False
+        self.latest: dict[str, Any] = {}  # the last value of each metric
         self.world.on_main(lambda: self.folder.claim(config.tokenizer.file))
         with self.exclusive():
             self.plan = plan = make_plan(config, self.world, documents)
@@ -70,8 +72,6 @@ class Trainer:
         self.compiles, self.compile_reason = hardware.choose_compilation(
             config.runtime.compile, self.precision.device, run_flops
         )
-        self.is_compiled = self.stop_requested = self.interrupted = False
-        self.latest: dict[str, Any] = {}
 
     @property
     def step(self) -> int:
@@ -244,18 +244,10 @@ class Trainer:
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
-        """Hold the run folder's lock, and explain running out of memory."""
-        with ExitStack() as stack:
+        """The first rank holds the run folder's lock for all."""
+        with ExitStack() as stack, hardware.explaining_out_of_memory():
             self.world.on_main(lambda: stack.enter_context(self.folder.lock()))
-            try:
-                yield
-            except (RuntimeError, MemoryError) as error:
-                if not hardware.is_out_of_memory(error):
-                    raise
-                raise RunError(
-                    "Out of memory. Lower training.micro_batch_size, which leaves the results as they are, or set "
-                    "runtime.activation_checkpointing. The same command then resumes from the last checkpoint."
-                ) from error
+            yield
 
     @contextmanager
     def session(self) -> Iterator[BatchStream]:

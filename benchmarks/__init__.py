@@ -1,0 +1,1 @@
+"""Measurements of speed, learning and safety. docs/benchmarks.md has the results."""

@@ -1,0 +1,108 @@
+"""One contestant of the speed benchmark. It trains for as many steps as it is told on standard input, and reports."""
+
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from itertools import islice
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from benchmarks.setting import peak_memory
+from config import Config, get_config
+from data import BatchStream
+from interop.names import SETTINGS
+from model import GPT, Precision, choose_precision
+from training import Trainer
+from training.hardware import flops_per_token, keep_freed_memory
+from training.parallel import World
+from training.plan import make_plan
+
+Steps = Iterator[Any]  # each step's loss, read only at the end of a round
+
+
+def firstlight(config: Config, inner_seconds: list[float]) -> Steps:
+    """The real trainer, with its data path and its logs. Notes the time in forward, backward and the optimizer."""
+    trainer = Trainer(config)
+    step = trainer.learner.step
+
+    def timed_step(*arguments: Any) -> dict[str, Any]:
+        start = time.perf_counter()
+        values = step(*arguments)
+        inner_seconds[0] += time.perf_counter() - start
+        return values
+
+    trainer.learner.step = timed_step  # type: ignore[method-assign, assignment]
+    return (metrics.entries["train/loss"] for metrics in trainer.steps())
+
+
+def baseline(name: str, config: Config, precision: Precision) -> Steps:
+    """The baselines get their batches ready-made, so data costs them nothing."""
+    plan = make_plan(config, World(), write=False)
+    shape, training = plan.config.model, config.training
+    with closing(
+        BatchStream(plan.splits.train, plan.tokenizer, (training.batch_size, shape.seq_len), config.seed)
+    ) as stream:
+        batches = [batch.to(precision.device) for batch, _ in islice(stream, 8)]
+    model, loss_of = (plain_model if name == "plain loop" else stock_model)(plan.config, plan.vocab_size)
+    model.to(precision.device).train()
+    if "compiled" in name:
+        model.compile()
+    if "allocator" in name:
+        keep_freed_memory()
+    optimizer = torch.optim.AdamW(
+        model.parameters(), 1e-3, (0.9, 0.95), weight_decay=0.1, fused=name != "plain loop" or None
+    )
+    scaler = torch.amp.GradScaler(precision.device.type, enabled=precision.name == "fp16")
+    rows = training.micro_batch_size or training.batch_size
+    del plan, stream
+    while True:
+        for batch in batches:
+            for tokens, targets in zip(batch.tokens.split(rows), batch.targets.split(rows), strict=True):
+                with precision.autocast():
+                    loss = loss_of(tokens, targets)
+                scaler.scale(loss * (rows / training.batch_size)).backward()
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            yield loss.detach()
+
+
+def stock_model(config: Config, vocab_size: int) -> tuple[nn.Module, Callable[[Tensor, Tensor], Tensor]]:
+    from transformers import Qwen3Config, Qwen3ForCausalLM
+
+    settings = {theirs: getattr(config.model, ours) for ours, theirs in SETTINGS.items()}
+    model = Qwen3ForCausalLM(Qwen3Config(**settings, vocab_size=vocab_size, use_cache=False))
+    return model, lambda tokens, _: model(input_ids=tokens, labels=tokens).loss
+
+
+def plain_model(config: Config, vocab_size: int) -> tuple[nn.Module, Callable[[Tensor, Tensor], Tensor]]:
+    model = GPT(config.model, vocab_size)
+    return model, lambda tokens, targets: F.cross_entropy(
+        model(tokens).flatten(0, 1), targets.flatten(), label_smoothing=0.05
+    )
+
+
+def main() -> None:
+    name, config = sys.argv[1], get_config(json.loads(sys.argv[2]))
+    precision, inner_seconds = choose_precision(config.runtime), [0.0]
+    steps = firstlight(config, inner_seconds) if name.startswith("Firstlight") else baseline(name, config, precision)
+    flops = flops_per_token(config.model, config.tokenizer.vocab_size)
+    for line in sys.stdin:
+        start, inner_seconds[0] = time.perf_counter(), 0.0
+        *_, loss = islice(steps, int(line))
+        loss, seconds = float(loss), time.perf_counter() - start
+        speed = int(line) * config.training.batch_size * config.model.seq_len / seconds
+        report = {"seconds": seconds, "speed": speed, "loss": loss, "memory": peak_memory(precision.device)}
+        report["outside"] = 1 - inner_seconds[0] / seconds
+        print(json.dumps(report | {"flops": speed * flops}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+"""Tokens a second and peak memory, beside stock transformers and a plain loop, in interleaved rounds."""
+
+import json
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from benchmarks.setting import (
+    SHAPES,
+    corpus_overrides,
+    corpus_parser,
+    hardware,
+    result_of,
+    start_module,
+    table,
+    with_spread,
+)
+from config import Config, get_config, given_settings
+from data import open_splits
+from model import choose_precision
+from tokenizer import train_tokenizer
+from training.hardware import peak_flops
+
+OURS, EAGER, COMPILED = "Firstlight", "transformers, eager", "transformers, compiled"
+CONTESTANTS = (OURS, EAGER, COMPILED, "plain loop")
+MORE_CONTESTANTS = ("Firstlight, eager", "transformers, compiled, our allocator settings")
+Rounds = dict[str, list[dict[str, float]]]
+
+
+def write_tokenizer(config: Config, path: Path) -> None:
+    """A small corpus may give too few entries. Unused ones fill it up, since the size decides the work."""
+    tokenizer = train_tokenizer(
+        open_splits(config.data).tokenizer_sample(config.tokenizer.sample_bytes), config.tokenizer
+    )
+    tokenizer.backend.add_tokens(
+        [f"<unused {index}>" for index in range(tokenizer.vocab_size, config.tokenizer.vocab_size)]
+    )
+    tokenizer.backend.save(str(path))
+
+
+def contest(config: Config, names: Sequence[str], rounds: int, steps: int) -> Rounds:
+    """Each contestant's reports: one of its first two steps, which include start-up, then one for each round."""
+
+    def ask(process: subprocess.Popen[str], count: int) -> Any:
+        print(count, file=process.stdin, flush=True)
+        return result_of(process)
+
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        write_tokenizer(config, Path(folder, "tokenizer.json"))
+        processes, reports = {}, {}
+        for index, name in enumerate(names):
+            settings = given_settings(config) | {"run_dir": f"{folder}/{index}"}
+            settings["tokenizer"]["file"] = f"{folder}/tokenizer.json"
+            settings["training"] |= {
+                "max_steps": 10_000,
+                "max_tokens": None,
+                "validate_every": 0,
+                "checkpoint_every": 0,
+            }
+            settings["runtime"]["compile"] = name == OURS and config.runtime.compile is not False
+            process = start_module("benchmarks.contestants", name, json.dumps(settings), stdin=subprocess.PIPE)
+            processes[name] = stack.enter_context(process)
+            stack.callback(process.kill)
+            reports[name] = [ask(process, 2)]
+        for _ in range(rounds):
+            for name, process in processes.items():
+                reports[name].append(ask(process, steps))
+    return reports
+
+
+def format_contest(config: Config, reports: Rounds) -> str:
+    precision = choose_precision(config.runtime)
+    peak, rows = peak_flops(precision), []
+    for name, (start, *rounds) in reports.items():
+        ratios = [ours["speed"] / theirs["speed"] for ours, theirs in zip(reports[OURS][1:], rounds, strict=True)]
+        rows.append(
+            (
+                name,
+                f"{median(report['speed'] for report in rounds):,.0f}",
+                "" if name == OURS else with_spread(ratios),
+                f"{rounds[-1]['memory'] / 1e9:.2f} GB",
+                f"{median(report['flops'] for report in rounds) / peak:.0%}",
+                f"{start['seconds']:.0f} s",
+            )
+        )
+    header = ("Trainer", "Tokens/s", "Firstlight's speed over it", "Peak memory", "Utilisation", "Start and compile")
+    notes = f"{precision.name}; measured peak {peak / 1e9:,.0f} GFLOP/s."
+    if precision.device.type == "cpu":  # a GPU's queue would hide it
+        outside = [report["outside"] for report in reports[OURS][1:]]
+        notes += f" Outside forward, backward and the optimizer: {with_spread(outside, '.1%')} of a step."
+    return f"{table(header, rows)}\n\n{notes}"
+
+
+def main() -> None:
+    parser = corpus_parser(__doc__)
+    parser.add_argument("--shape", choices=SHAPES, action="append")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", action="append", choices=CONTESTANTS + MORE_CONTESTANTS, help="beside Firstlight")
+    arguments = parser.parse_args()
+    for shape in arguments.shape or SHAPES:
+        config = get_config("race", SHAPES[shape] + corpus_overrides(arguments))
+        names = CONTESTANTS + MORE_CONTESTANTS if shape == "race" else CONTESTANTS
+        reports = contest(
+            config, (OURS, *arguments.only) if arguments.only else names, arguments.rounds, 10 if shape == "race" else 1
+        )
+        print(f"\nThe {shape} shape, on {hardware()}\n\n{format_contest(config, reports)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

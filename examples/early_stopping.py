@@ -1,0 +1,34 @@
+"""A callback that stops the run when validation no longer improves, and remembers its best across a resume.
+
+python -m examples.early_stopping
+"""
+
+from typing import Any
+
+from config import Config, get_config
+from training import Callback, Metrics, Trainer
+
+
+class EarlyStopping(Callback):
+    def __init__(self, least_gain: float) -> None:
+        self.least_gain = least_gain
+        self.best = float("inf")
+
+    def on_validation(self, trainer: Trainer, metrics: Metrics) -> None:
+        if metrics["validation/loss"] > self.best - self.least_gain:
+            trainer.stop()
+        self.best = min(self.best, metrics["validation/loss"])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self.best}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.best = state["best"]
+
+
+def main(config: Config) -> dict[str, Any]:
+    return Trainer(config, callbacks=[EarlyStopping(least_gain=0.2)]).fit()
+
+
+if __name__ == "__main__":
+    main(get_config("demo", ["run_dir=runs/early-stopping", "training.validate_every=25"]))

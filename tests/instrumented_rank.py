@@ -1,0 +1,41 @@
+"""A rank that counts its work, and whose gradient is infinite in step 3 if it is the last rank."""
+
+import json
+import os
+import sys
+
+import torch
+
+from checkpoint import local_part
+from config import get_config
+from training import Trainer, muon
+
+counts = {"matrices": 0, "reductions": 0, "unchanged_steps": []}
+orthogonalize = muon.orthogonalize
+
+
+def counting(matrices):
+    counts["matrices"] += len(matrices)
+    return orthogonalize(matrices)
+
+
+def poison(module, inputs, output):
+    if output.requires_grad and trainer.step == 2 and trainer.world.rank == trainer.world.size - 1:
+        output.register_hook(lambda gradient: gradient + torch.inf)
+
+
+muon.orthogonalize = counting
+trainer = Trainer(get_config(sys.argv[1]))
+trainer.model.embedding.register_forward_hook(poison)
+before = torch.zeros(())
+with torch.profiler.profile() as profile:
+    for metrics in trainer.steps():
+        weights = torch.cat([local_part(parameter.detach()).flatten() for parameter in trainer.model.parameters()])
+        counts["unchanged_steps"] += [metrics.step] * torch.equal(weights, before)
+        before = weights
+names = [event.name for event in profile.events()]
+counts["reductions"] = names.count("c10d::_reduce_scatter_base_") or sum(
+    event.name == "c10d::allreduce_" and "AccumulateGrad" in getattr(event.cpu_parent, "name", "")
+    for event in profile.events()
+)
+os.write(1, (json.dumps(counts) + "\n").encode())

@@ -1,0 +1,174 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import tempfile
+import tracemalloc
+from collections import Counter
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from fixtures import corpus_of, documents_of, write_jsonl
+from hypothesis import given
+from hypothesis import strategies as st
+
+from config import UserError
+from data import Tally, formats, shuffling, sources
+from data.files import zstd
+
+TEXTS = ["2021-03-04", "123", 'a "quoted", café;\nsecond line', "raw \u2028 separator 🙂"]
+
+
+def as_jsonl(texts, key="text"):
+    return "".join(json.dumps({key: text}, ensure_ascii=False) + "\n" for text in texts)
+
+
+def as_table(texts, delimiter=","):
+    buffer = io.StringIO()
+    csv.writer(buffer, delimiter=delimiter).writerows([("id", "text"), *enumerate(texts)])
+    return buffer.getvalue()
+
+
+def as_parquet(texts):
+    buffer = io.BytesIO()
+    pq.write_table(pa.table({"id": range(len(texts)), "text": pa.array(texts, pa.string())}), buffer, row_group_size=3)
+    return buffer.getvalue()
+
+
+KINDS = {
+    "a.jsonl": lambda texts: as_jsonl(texts).encode(),
+    "a.jsonl.gz": lambda texts: gzip.compress(as_jsonl(texts).encode()),
+    "a.ndjson.zst": lambda texts: zstd.compress(as_jsonl(texts).encode()),
+    "a.jsonl.bz2": lambda texts: bz2.compress(as_jsonl(texts).encode()),
+    "a.csv.xz": lambda texts: lzma.compress(as_table(texts).encode()),
+    "lines.json.gz": lambda texts: gzip.compress(as_jsonl(texts).encode()),
+    "array.json": lambda texts: json.dumps([{"text": text, "x": float("nan")} for text in texts], indent=1).encode(),
+    "strings.json": lambda texts: json.dumps(texts).encode(),
+    "a.tsv": lambda texts: as_table(texts, "\t").encode(),
+    "a.parquet": as_parquet,
+}
+AS_PEOPLE_SAVE_THEM = {
+    "joined.jsonl": lambda texts: as_jsonl(texts[:2]).encode("utf-8-sig") + as_jsonl(texts[2:]).encode("utf-8-sig"),
+    "powershell.jsonl": lambda texts: as_jsonl(texts).replace("\n", "\r\n").encode("utf-16"),
+    "gaps.jsonl": lambda texts: as_jsonl(texts).replace("\n", "\r\n \r\n").rstrip().encode(),
+    "Données [v2] (1).JSONL": lambda texts: as_jsonl(texts, "Text").encode(),
+    "drift.jsonl": lambda texts: "\n".join(
+        json.dumps({"text": text} | extra)
+        for text, extra in zip(texts, [{"m": None}, {"m": {"a": 1}}, {}, {"m": float("nan")}], strict=True)
+    ).encode(),
+    "pretty.json": lambda texts: "\n".join(json.dumps({"text": text}, indent=2) for text in texts).encode(),
+    "excel.CSV": lambda texts: ("My export;\r\n;\r\n" + as_table(texts, ";").replace("text", "Text")).encode(
+        "utf-8-sig"
+    ),
+    "joined.csv": lambda texts: as_table(texts[:2]).encode("utf-8-sig") + as_table(texts[2:]).encode("utf-8-sig"),
+}
+
+
+@pytest.mark.parametrize("name", KINDS | AS_PEOPLE_SAVE_THEM)
+def test_every_form_gives_the_same_texts(tmp_path, name):
+    (tmp_path / name).write_bytes((KINDS | AS_PEOPLE_SAVE_THEM)[name](TEXTS))
+    assert documents_of(tmp_path / name) == documents_of(tmp_path) == TEXTS
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "line", "paragraph", "file", "inline"])
+@given(data=st.data())
+def test_any_documents_in_any_files_arrive_once_per_epoch(monkeypatch, kind, data):
+    monkeypatch.setattr(sources, "PART_BYTES", data.draw(st.integers(3, 200)))
+    monkeypatch.setattr(shuffling, "WINDOW_LENGTH", data.draw(st.integers(1, 1000)))
+    plain = kind in ("line", "paragraph", "file")
+    characters = st.characters(codec="utf-8", exclude_characters="\r\ufeff" + "\n" * plain)
+    text = st.text(characters, max_size=30).map(lambda body: f"doc {body}.")
+    files = data.draw(st.lists(st.lists(text, min_size=1, max_size=1 if kind == "file" else 8), min_size=1, max_size=4))
+    with tempfile.TemporaryDirectory() as folder:
+        for index, texts in enumerate(files if kind != "inline" else []):
+            content = "\n\n".join(texts).encode() if plain else KINDS[kind](texts)
+            Path(folder, f"{index}{'.txt' if plain else kind}").write_bytes(content)
+        source = [{"inline": texts} for texts in files] if kind == "inline" else folder
+        corpus = corpus_of(source, text_unit=kind if plain else "file")
+        groups = list(shuffling.shuffled_groups(corpus, 1, shuffling.WindowStart(), 0, epochs=2))
+    for epoch in range(2):
+        arrived = Counter(text for group in groups if group.window.epoch == epoch for text in group.documents)
+        assert arrived == Counter(text for texts in files for text in texts)
+    marks = [mark for group in groups for mark in group.epochs]
+    assert marks == sorted(marks) and marks[-1] == 2
+
+
+def test_globs_folders_and_what_is_left_out(tmp_path, capsys):
+    (folder := tmp_path / "set [1]" / "deep").mkdir(parents=True)
+    write_jsonl(folder / "b.jsonl", ["b"])
+    write_jsonl(folder / "a.jsonl", ["a"])
+    (folder / "README.md").write_text("about the data")
+    assert documents_of(folder / "*.jsonl") == documents_of(tmp_path) == ["a", "b"]
+    assert "README.md" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b'{"body": "x", "id": 1}', r"line 1.*'text'.*\['body', 'id'\]"),
+        ("a.csv", b"id,body\n1,x\n", "no column 'text'.*id,body"),
+        ("a.csv", b"id,text\n1,x\n2,y,z\n", "line 3: 3 fields"),
+        ("a.csv", b'id,text\n1,"x\n2,y\n', "line 2: broken quoting"),
+        ("a.parquet", b"version https://git-lfs.github.com/spec/v1\noid", "Git LFS pointer"),
+        ("a.jsonl.gz", b"\n<!DOCTYPE html><title>403", "HTML page"),
+        ("a.parquet", as_parquet(TEXTS)[:-20], "cut off"),
+        ("a.json", b'[{"text": "a"},\n{"text": "b', "line 2.*cut off"),
+        ("a.json", b'[{"text": "a"},\n', "cut off"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "café"}'.encode("cp1252"), "line 2.*legacy encoding"),
+        ("a.txt", "a\ncafé".encode("cp1252"), "line 2.*legacy encoding"),
+        *((name, KINDS[name](TEXTS * 9)[:-12], "cut-off archive") for name in list(KINDS)[1:5]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_cause_is_named(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=f"{name}.*{message}"):
+        documents_of(tmp_path / name)
+
+
+@pytest.mark.parametrize("bad", ['{"text": "cut', '{"text": "a"}{"text": "b"}', '{"text": null}', '{"text": 7}', "[1]"])
+def test_a_bad_record_is_located_or_counted(tmp_path, monkeypatch, bad):
+    monkeypatch.setattr(sources, "PART_BYTES", 64)
+    (path := tmp_path / "a.jsonl").write_text(as_jsonl(["good"] * 40) + "\n" + bad + "\n" + as_jsonl(["good"]))
+    for read in (lambda corpus: list(corpus.documents(Tally())), lambda corpus: corpus.sample(10**6)):
+        with pytest.raises(UserError, match="a.jsonl, line 42:"):
+            read(corpus_of(path))
+    tally = Tally()
+    assert list(corpus_of(path, on_bad_record="skip").documents(tally)) == ["good"] * 41
+    assert tally == Tally(records=42, bad=1)
+
+
+def test_too_many_bad_records_stop_a_skipping_run(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", ["good", {"text": None}] * 50)
+    with pytest.raises(UserError, match="max_bad_share"):
+        documents_of(path, on_bad_record="skip")
+    assert len(documents_of(path, on_bad_record="skip", max_bad_share=0.6)) == 50
+
+
+def test_half_an_emoji_is_repaired_and_counted(tmp_path):
+    tally = Tally()
+    assert list(corpus_of(write_jsonl(tmp_path / "a.jsonl", ["a\ud83db"])).documents(tally)) == ["a\ufffdb"]
+    assert tally.repaired == 1
+
+
+def test_a_line_of_30_megabytes_arrives(tmp_path):
+    texts = ["a", "word " * 6_000_000, "b"]
+    assert documents_of(write_jsonl(tmp_path / "a.jsonl", texts)) == texts
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "array.json"])
+def test_an_oversized_record_is_refused_without_being_held(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(formats, "MAX_RECORD_BYTES", 1_000_000)
+    (tmp_path / name).write_bytes(KINDS[name](["a", "x" * 20_000_000, "b"]))
+    tracemalloc.start()
+    with pytest.raises(UserError, match="line .*limit of 1 MB"):
+        documents_of(tmp_path / name)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 6_000_000
+    if "jsonl" in name:
+        assert documents_of(tmp_path / name, on_bad_record="skip") == ["a", "b"]

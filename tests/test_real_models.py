@@ -1,0 +1,95 @@
+"""Checks against a model that we did not train, and against llama.cpp itself: `make test-interop`."""
+
+import json
+import shutil
+import socket
+import subprocess
+import urllib.request
+from contextlib import contextmanager
+
+import pytest
+import torch
+from fixtures import ROOT, as_stored, lively_model, wait_for
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from config import GenerationConfig, TokenizerConfig
+from generation import generate, generate_tokens
+from interop import export_model, load_model, open_model
+from interop.to_gguf import write_gguf
+from tokenizer import ChatEncoder, Message, train_tokenizer
+
+pytestmark = pytest.mark.interop
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+MIXED = "It's 2048 o'clock.\n\n  Ça va? Привет, мир! 你好，世界。 สวัสดี مرحبا 🙂\tdef f(x): return x**2\r\n"
+GREEDY = GenerationConfig(temperature=0, max_new_tokens=24)
+CHAT = [Message("system", "Be brief."), Message("user", "Hi"), Message("assistant", "Hello"), Message("user", "Why?")]
+
+
+def test_smollm2_gives_transformers_logits_and_text():
+    (model, tokenizer), their_tokenizer = load_model(SMOL), AutoTokenizer.from_pretrained(SMOL)
+    theirs = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    ids = their_tokenizer(MIXED, return_tensors="pt").input_ids
+    assert ids[0].tolist() == tokenizer.encode_prompt(MIXED)
+    torch.testing.assert_close(model(ids), theirs(ids).logits, atol=1e-3, rtol=0)
+    prompt = their_tokenizer("The capital of France is", return_tensors="pt")
+    expected = their_tokenizer.decode(theirs.generate(**prompt, do_sample=False, max_new_tokens=24)[0, 5:])
+    assert generate(model, tokenizer, ["The capital of France is"], GREEDY) == [expected]
+
+
+def test_an_instruct_model_uses_its_own_template():
+    tokenizer, theirs = open_model(f"{SMOL}-Instruct").tokenizer, AutoTokenizer.from_pretrained(f"{SMOL}-Instruct")
+    expected = theirs.apply_chat_template([turn._asdict() for turn in CHAT], add_generation_prompt=True).input_ids
+    assert ChatEncoder(tokenizer).encode_prompt(CHAT) == expected
+    ids, scored = ChatEncoder(tokenizer).encode(CHAT[:3])
+    assert tokenizer.decode([index for index, counts in zip(ids, scored, strict=True) if counts]) == "Hello<|im_end|>"
+
+
+@contextmanager
+def llama_server(path):
+    assert shutil.which("llama-server"), "put llama.cpp's programs on the PATH, for one from conda-forge's llama.cpp"
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+
+    def ask(route, **body):
+        with urllib.request.urlopen(f"http://127.0.0.1:{port}/{route}", json.dumps(body).encode(), timeout=60) as reply:
+            return json.load(reply)
+
+    def is_ready():
+        try:
+            return ask("tokenize", content="a")
+        except OSError:
+            return False
+
+    options = ["--host", "127.0.0.1", "--port", str(port), "-c", "256", "-ctk", "f32", "-ctv", "f32", "-fa", "off"]
+    command = ["llama-server", "-m", str(path), "--jinja", "--log-disable", *options]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            wait_for(is_ready, process)
+            yield ask
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "llama", "smollm2"])
+def test_llama_cpp_tokenizes_and_continues_as_we_do(tmp_path, kind):
+    if kind == "smollm2":
+        model, tokenizer = load_model(SMOL)
+        export_model(SMOL, "gguf", tmp_path / "m.gguf")
+    else:
+        texts = [MIXED, MIXED, *(path.read_text() for path in sorted(ROOT.glob("model/*.py")))]
+        tokenizer = train_tokenizer(texts, TokenizerConfig(vocab_size=900))
+        options = {"qk_norm": kind == "qwen3", "tie_embeddings": kind == "llama", "rope_theta": 500.0, "head_dim": 32}
+        model = lively_model(tokenizer.vocab_size, 256, **options)
+        write_gguf(as_stored(model, tokenizer), tmp_path / "m.gguf")
+    ids = tokenizer.encode_prompt(MIXED)
+    with llama_server(tmp_path / "m.gguf") as ask:
+        assert ask("tokenize", content=MIXED, add_special=True)["tokens"] == ids
+        continued = ask("completion", prompt=ids, temperature=0, n_predict=24, return_tokens=True)["tokens"]
+        assert continued == [token for (token,) in generate_tokens(model, [ids], GREEDY)]
+        rendered = ask("apply-template", messages=[{"role": turn.role, "content": turn.content} for turn in CHAT])[
+            "prompt"
+        ]
+        assert ask("tokenize", content=rendered, add_special=True)["tokens"] == ChatEncoder(tokenizer).encode_prompt(
+            CHAT
+        )
