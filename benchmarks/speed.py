@@ -53,7 +53,7 @@ def contest(config: Config, names: Sequence[str], rounds: int, steps: int) -> Ro
         write_tokenizer(config, Path(folder, "tokenizer.json"))
         processes, reports = {}, {}
         for index, name in enumerate(names):
-            settings = given_settings(config) | {"run_dir": f"{folder}/{index}"}
+            settings: dict[str, Any] = given_settings(config) | {"run_dir": f"{folder}/{index}"}
             settings["tokenizer"]["file"] = f"{folder}/tokenizer.json"
             settings["training"] |= {
                 "max_steps": 10_000,

@@ -46,7 +46,7 @@ def table(title: str, section: type[Section]) -> str:
 
 
 def settings_page() -> str:
-    tables = {"Run": Config, **{f"`{name}`": section for name, section in sections().items()}}
+    tables: dict[str, type[Section]] = {"Run": Config, **{f"`{name}`": section for name, section in sections().items()}}
     tables |= {"A source": SourceConfig, "`data.origin`": OriginConfig}
     aliases = [f"| `{flat}` | `{path}` |" for flat, path in ALIASES.items()]
     return "\n".join((INTRODUCTION, *(table(*entry) for entry in tables.items()), FLAT_FILES, *aliases))

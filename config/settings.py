@@ -46,8 +46,8 @@ class ModelConfig(Section):
     """Normalise each head's queries and keys. On, the model is a Qwen3; off, a Llama."""
     tie_embeddings: bool = False
     """Use the embedding table as the output head."""
-    rope_theta: Positive = 10_000.0
-    """Base of the rotary frequencies."""
+    rope_theta: Positive | None = None
+    """Base of the rotary frequencies. Unset: `4 * seq_len`."""
     norm_eps: Positive = 1e-6
     """RMSNorm's epsilon."""
 
@@ -58,6 +58,15 @@ class ModelConfig(Section):
     @property
     def feed_forward_width(self) -> int:
         return self.d_ff or 3 * self.d_model
+
+    @property
+    def rotary_base(self) -> float:
+        return self.rope_theta or 4.0 * self.seq_len
+
+    def resolved(self) -> Self:
+        """With every derived value written out."""
+        derived = {"head_dim": self.head_width, "d_ff": self.feed_forward_width, "rope_theta": self.rotary_base}
+        return self.model_copy(update=derived)
 
     def check_shape(self) -> None:
         """Not a validator, since `init_from` may still have to fill in keys that were left out."""
@@ -121,7 +130,7 @@ class SourceConfig(Section):
 def source_kind(value: Any) -> str:
     if isinstance(value, SourceConfig) or (isinstance(value, dict) and value.keys() & {"path", "inline"}):
         return "<source>"
-    return {dict: "<named>", list: "<list>"}.get(type(value), "<string>")
+    return "<named>" if isinstance(value, dict) else "<list>" if isinstance(value, list) else "<string>"
 
 
 # Tagged unions report the one relevant error, where plain ones report an error for each member.
@@ -170,7 +179,7 @@ class DataConfig(Section):
     answer_key: str | None = None
     """Chat: the field that holds the assistant's turn."""
     reasoning_key: str | None = None
-    """Chat: the field that holds the reasoning behind `answer_key`."""
+    """Chat: the field that holds the reasoning behind the answer. Unset: `reasoning`."""
     reasoning_separator: str | None = None
     """Chat: the part of an answer before this string is reasoning. GSM8K's is `####`."""
     document_mask: bool = False
@@ -252,18 +261,24 @@ class TrainingConfig(Section):
 
 
 class OptimizerConfig(Section):
-    """The optimizer and its schedules."""
+    """The optimizer and its schedules. Unset values follow [a rule](training.md#the-default-rates)."""
 
     name: Literal["muon", "adamw"] = "muon"
     """`muon` is Muon for the blocks' matrices and AdamW for the rest. LoRA adapters always use AdamW."""
     lr: Positive | None = None
-    """Peak rate. With `muon`, AdamW's rates move in proportion. Unset: from width, batch and run length."""
-    momentum: BelowOne = 0.9
+    """Peak rate."""
+    embedding_multiple: Positive | None = None
+    """With `muon`: the embeddings' rate, as a multiple of `lr`."""
+    head_multiple: Positive | None = None
+    """With `muon`: the same for the head, and for a tied table."""
+    norm_multiple: Positive | None = None
+    """With `muon`: the same for the norms' weights."""
+    momentum: BelowOne | None = None
     """Muon's momentum."""
     betas: tuple[BelowOne, BelowOne] | None = None
-    """AdamW's betas. Unset: 0.8 and 0.97 beside Muon, 0.9 and 0.95 alone."""
+    """AdamW's betas."""
     weight_decay: NonNegative | None = None
-    """Peak decoupled decay of matrices. Unset: 0.1 with `adamw`, and from the run's length with `muon`."""
+    """Peak decoupled decay: with `muon` of the blocks' matrices, and with `adamw` of all matrices."""
     max_grad_norm: Positive | None = 1.0
     """Clip the gradient to this norm. `null` turns clipping off."""
     schedule: Schedule = "wsd"
@@ -271,8 +286,8 @@ class OptimizerConfig(Section):
     weight_decay_schedule: Schedule = "constant"
     """The weight decay's course. It has no warm-up."""
     warmup_steps: Natural | None = None
-    """Steps of linear warm-up. Unset: 2% of the run."""
-    decay_share: Annotated[float, Field(gt=0, le=1)] = 0.65
+    """Steps of linear warm-up."""
+    decay_share: Annotated[float, Field(gt=0, le=1)] = 0.6
     """`wsd`: the last share of the run, over which the value falls linearly."""
     final_share: Share = 0.05
     """`wsd` and `cosine`: the last value, as a share of the peak."""

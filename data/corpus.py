@@ -1,9 +1,9 @@
 """A corpus: several sources read as one series of parts, with one rule for bad records."""
 
 import hashlib
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ class Corpus:
         self.first_parts = np.cumsum([0, *(source.parts for source in sources)])
         self.parts = int(self.first_parts[-1])
         self.held_out: dict[Document, int] = {}  # how many leading characters of each may be trained on
-        self.reported_bad = False
+        self.first_bad = ""
         self.has_size = all(source.size is not None for source in sources)
         sizes = [(source.size or 0) / max(source.parts, 1) if self.has_size else 1 for source in sources]
         part_sizes = np.repeat(sizes, [source.parts for source in sources])
@@ -49,9 +49,7 @@ class Corpus:
             try:
                 raw = to_document(record, self.config, source.text_key)
             except BadRecord as problem:
-                tally.records += 1
-                tally.bad += 1
-                self.judge(problem, tally, source, part, number)
+                self.note_bad(problem, partial(source.locate, part, number), tally)
                 continue
             document = whole = repair(raw)
             if self.held_out:
@@ -62,27 +60,31 @@ class Corpus:
             tally.records += 1
             tally.repaired += whole is not raw
 
-    def judge(self, problem: BadRecord, tally: Tally, source: Source, part: int, number: int) -> None:
-        """Raise, unless bad records may be skipped and there are few enough."""
-        # Judged against at least 200 records, or a bad stretch at the start would stop a sound corpus.
-        too_many = tally.bad > max(ALWAYS_TOLERATED, self.config.max_bad_share * max(tally.records, 200))
-        if self.config.on_bad_record == "skip" and not too_many and self.reported_bad:
-            return
-        report = f"{source.locate(part, number)}: {problem}."
+    def note_bad(self, problem: BadRecord, where: Callable[[], str], tally: Tally) -> None:
+        """`where` is a function, since finding a line's number means reading the file up to it."""
         if self.config.on_bad_record == "error":
-            raise UserError(f"{report} Mend the record, or set data.on_bad_record to skip.")
-        if too_many:
+            raise UserError(f"{where()}: {problem}. Mend the record, or set data.on_bad_record to skip.")
+        if not self.first_bad:
+            self.first_bad = f"{where()}: {problem}."
+            notice(f"Skipping bad records. The first is {self.first_bad}")
+        tally.records += 1
+        tally.bad += 1
+        self.check_bad_share(tally, complete=False)
+
+    def check_bad_share(self, tally: Tally, complete: bool = True) -> None:
+        """Part of the way, the share is of at least 10,000 records, so that one bad stretch stops no sound corpus."""
+        share = self.config.max_bad_share
+        if tally.bad > max(ALWAYS_TOLERATED, share * max(tally.records, 0 if complete else 10_000)):
             raise UserError(
-                f"{tally.bad} of {tally.records} records are bad, which is over data.max_bad_share "
-                f"({self.config.max_bad_share:.0%}). The last is {report}"
+                f"{tally.bad} of {tally.records} records are bad, which is over data.max_bad_share ({share:.0%}). "
+                f"The first is {self.first_bad}"
             )
-        notice(f"Skipping bad records. The first is {report}")
-        self.reported_bad = True
 
     def documents(self, tally: Tally) -> Iterator[Document]:
         """Every document, in source order."""
         for part in range(self.parts):
             yield from (document for _, document, _ in self.read(part, tally))
+        self.check_bad_share(tally)
 
     def sample(self, cap: int) -> tuple[list[Document], float]:
         """About `cap` characters from all over the corpus, whatever the run's seed, and the share that they are."""
@@ -158,7 +160,7 @@ def training_corpora(config: DataConfig) -> list[Corpus]:
         return [open_corpus(entries, config, "train")]
     corpora: list[Corpus] = []
     for entry in entries:
-        name = entry.name or Path(os.fspath(as_list(entry.path or "inline")[0])).name.partition(".")[0]
+        name = entry.name or Path(as_list(entry.path or "inline")[0]).name.partition(".")[0]
         if any(corpus.name == name for corpus in corpora):
             name = f"{name}-{len(corpora) + 1}"
         corpora.append(open_corpus(entry, config, name, entry.weight or 1.0))

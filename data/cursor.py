@@ -11,7 +11,7 @@ from data.encoding import TRUNCATED
 from data.packing import Row
 from data.shuffling import WindowStart, permutation
 
-BLOCK_TOKENS = 2**20  # rows shuffled together. Stored cursors count blocks, so another size is another format.
+BLOCK_TOKENS = 2**22  # rows shuffled together. Stored cursors count blocks, so another size is another format.
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Cursor:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         window = WindowStart(**stored["window"] | {"tally": Tally(**stored["window"]["tally"])})
-        return cls(**stored | {"window": window})
+        return replace(cls(**stored), window=window)
 
 
 def shuffled_rows(rows: Iterator[Row], cursor: Cursor, seq_len: int, seed: int) -> Iterator[tuple[np.ndarray, Cursor]]:

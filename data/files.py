@@ -65,7 +65,8 @@ def find_files(pattern: str) -> list[Path]:
 
 def files_in(folder: Path) -> list[Path]:
     found = (folder / name for name in glob.glob("**", root_dir=folder, recursive=True))  # leaves out hidden ones
-    files, others = [], []
+    files: list[Path] = []
+    others: list[Path] = []
     for path in filter(Path.is_file, found):
         (files if ending_of(path) in FORMATS and not ABOUT_THE_DATA.match(path.name) else others).append(path)
     if others:

@@ -65,8 +65,11 @@ def parse_json(line: str) -> Any:
     try:
         return json.loads(line)  # slower, but it takes NaN and half an emoji
     except json.JSONDecodeError as error:
-        hint = "two values on one line" if error.msg == "Extra data" else "is the line cut off?"
-        return BadRecord(f"broken JSON at column {error.colno}: {error.msg.removesuffix(' at')} ({hint})")
+        is_cut = error.msg.startswith("Unterminated") or error.pos >= len(line.rstrip())
+        cause = (
+            "the line is cut off" if is_cut else "two values on one line" if error.msg == "Extra data" else error.msg
+        )
+        return BadRecord(f"broken JSON at column {error.colno}: {cause}. The line begins {line[:30]!r}")
     except (ValueError, RecursionError) as error:
         return BadRecord(f"unreadable JSON: {error}")
 

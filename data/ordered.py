@@ -54,4 +54,4 @@ class OrderedBatches:
         config = self.corpus.config
         rows = (chat_rows if config.format == "chat" else text_rows)(self.encoded_groups(), self.seq_len)
         while taken := [row.encoded for row in islice(rows, self.batch_size)]:
-            yield collate(taken, self.seq_len, config.isolates_documents)
+            yield collate(taken, max(row.shape[1] for row in taken) - 1, config.isolates_documents)

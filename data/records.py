@@ -16,7 +16,10 @@ ROLES = {
     **dict.fromkeys(("assistant", "gpt"), "assistant"),
     **dict.fromkeys(("tool", "search", "observation"), "tool"),
 }
-CHAT_KEYS = ("messages", "conversations", "instruction", "context", "input", "response", "output", "system")
+QUESTION_KEYS = ("instruction", "question", "prompt")
+CONTEXT_KEYS = ("context", "input")
+ANSWER_KEYS = ("response", "output", "answer", "completion")
+CHAT_KEYS = ("messages", "conversations", "system", "reasoning", *QUESTION_KEYS, *CONTEXT_KEYS, *ANSWER_KEYS)
 
 
 def wanted_columns(config: DataConfig, text_key: str) -> list[str]:
@@ -96,24 +99,26 @@ def optional_text(record: Mapping[str, Any], *keys: str) -> str:
     return "" if value is None else require_text(value, keys[0])
 
 
-def to_conversation(record: Mapping[str, Any], config: DataConfig) -> Conversation:
+def to_messages(record: Mapping[str, Any], config: DataConfig) -> list[Message]:
     turns = optional_field(record, "messages", "conversations")
-    if config.question_key and config.answer_key and (turns is None or find_key(record, config.question_key)):
-        reasoning = optional_text(record, config.reasoning_key) if config.reasoning_key else ""
+    if isinstance(turns, list) and not (config.question_key and find_key(record, config.question_key)):
+        return [to_message(require_object(turn)) for turn in turns]
+    reasoning = optional_text(record, config.reasoning_key or "reasoning")
+    if config.question_key and config.answer_key:
         question, answer = text_field(record, config.question_key), text_field(record, config.answer_key)
-        messages = [Message("user", question), Message("assistant", answer, reasoning)]
-    elif isinstance(turns, list):
-        messages = [to_message(require_object(turn)) for turn in turns]
-    elif turns is None and find_key(record, "instruction"):
-        question = "\n\n".join(
-            filter(None, (text_field(record, "instruction"), optional_text(record, "context", "input")))
-        )
-        messages = [Message("user", question), Message("assistant", optional_text(record, "response", "output"))]
+    elif key := next((key for key in QUESTION_KEYS if find_key(record, key)), None):
+        question = "\n\n".join(filter(None, (text_field(record, key), optional_text(record, *CONTEXT_KEYS))))
+        answer = optional_text(record, *ANSWER_KEYS)
     else:
         raise BadRecord(
             f"no list of messages or conversations, and no instruction, among the fields {list(record)[:20]}. "
             "For other layouts, set data.question_key and data.answer_key"
         )
+    return [Message("user", question), Message("assistant", answer, reasoning)]
+
+
+def to_conversation(record: Mapping[str, Any], config: DataConfig) -> Conversation:
+    messages = to_messages(record, config)
     if messages and messages[0].role != "system" and (system := optional_text(record, "system")):
         messages.insert(0, Message("system", system))
     if separator := config.reasoning_separator:

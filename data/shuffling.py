@@ -99,6 +99,7 @@ def read_windows(
             window.setdefault(part, []).append(document)
             length += weight_of(document)
         skip = 0
+    corpus.check_bad_share(tally)
     if not window:
         raise corpus.empty_error()
     yield start, drain(), WindowStart(start.epoch, share=1.0, tally=tally)

@@ -10,13 +10,11 @@ import numpy as np
 
 from config import notice
 from data.corpus import Corpus
-from data.cursor import Cursor, shuffled_rows
+from data.cursor import BLOCK_TOKENS, Cursor, shuffled_rows
 from data.encoding import Encoder, Ranks, encode_groups
 from data.packing import Batch, chat_rows, collate, text_rows
 from data.shuffling import shuffled_groups
 from tokenizer import Tokenizer
-
-PREFETCH_TOKENS = 131_072
 
 
 class BatchStream:
@@ -40,7 +38,8 @@ class BatchStream:
         self.encoders = ThreadPoolExecutor(workers, "tokenize") if workers else None
         self.packer = ThreadPoolExecutor(1, "pack") if workers else None
         self.ahead: deque[Future[tuple[Batch, list[Cursor]] | None]] = deque()
-        self.depth = min(max(PREFETCH_TOKENS // (self.batch_size * self.seq_len), 2), 32)
+        # Far enough ahead that training goes on while the next block is tokenized.
+        self.depth = min(max(BLOCK_TOKENS // (self.batch_size * self.seq_len), 2), 64)
         self.reported_wrap = epochs is not None
 
         encode = Encoder(tokenizer, self.seq_len, self.config.format == "chat")

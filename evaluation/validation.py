@@ -44,11 +44,11 @@ def summarise(scores: dict[str, Score]) -> dict[str, float]:
 
 @contextmanager
 def evaluating(model: nn.Module, precision: Precision) -> Iterator[None]:
-    """No dropout and no gradients. Compiled blocks run eagerly, since other shapes would recompile them."""
+    """No dropout and no gradients."""
     was_training = model.training
     model.eval()
     try:
-        with torch.no_grad(), precision.autocast(), torch.compiler.set_stance("force_eager"):
+        with torch.no_grad(), precision.autocast():
             yield
     finally:
         model.train(was_training)

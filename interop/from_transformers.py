@@ -46,7 +46,7 @@ def open_transformers(folder: Path) -> StoredModel:
         )
     sampling = {key: generation[key] for key in GenerationConfig.model_fields if generation.get(key)}
     sampling |= {"temperature": 0.0} if generation.get("do_sample") is False else {}
-    settings = GenerationConfig(**sampling | {"stop": generation.get("stop_strings") or []})
+    settings = GenerationConfig.model_validate(sampling | {"stop": generation.get("stop_strings") or []})
     return StoredModel(
         shape, config["vocab_size"], tokenizer, settings, partial(load_weights, folder, config["vocab_size"])
     )
@@ -78,7 +78,7 @@ def read_shape(config: dict[str, Any], source: Path) -> ModelConfig:
     for key in ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size"):
         if key not in config:
             raise UserError(f"{source} lacks {key}.")
-    config["rope_theta"] = rope.get("rope_theta", config.get("rope_theta"))
+    config["rope_theta"] = rope.get("rope_theta") or config.get("rope_theta") or 10_000.0
     config["num_key_value_heads"] = config["num_key_value_heads"] or config["num_attention_heads"]
     given = {ours: config[theirs] for ours, theirs in SETTINGS.items() if config.get(theirs) is not None}
     try:
@@ -124,7 +124,7 @@ def read_tokenizer(folder: Path, config: dict[str, Any], generation: dict[str, A
 def list_tensors(folder: Path) -> dict[str, tuple[Path, tuple[int, ...]]]:
     """Each tensor's file and shape."""
     index = read_optional(folder / "model.safetensors.index.json")
-    listing = {}
+    listing: dict[str, tuple[Path, tuple[int, ...]]] = {}
     for path in sorted(
         {folder / Path(name).name for name in index.get("weight_map", {"": "model.safetensors"}).values()}
     ):

@@ -32,7 +32,7 @@ def write_gguf(stored: StoredModel, path: Path) -> None:
     writer.add_key_length(shape.head_width)
     writer.add_value_length(shape.head_width)
     writer.add_rope_dimension_count(shape.head_width)
-    writer.add_rope_freq_base(shape.rope_theta)
+    writer.add_rope_freq_base(shape.rotary_base)
     writer.add_layer_norm_rms_eps(shape.norm_eps)
     writer.add_tokenizer_pre(split)
     add_vocabulary(writer, stored, gguf.TokenType)

@@ -14,7 +14,7 @@ from tokenizer import Tokenizer
 
 
 def write_transformers(stored: StoredModel, folder: Path) -> None:
-    shape, tokenizer = stored.shape, stored.tokenizer
+    shape, tokenizer = stored.shape.resolved(), stored.tokenizer
     if not shape.qk_norm and shape.d_model % shape.q_head:
         raise UserError(
             "transformers' Llama needs model.d_model to be a multiple of model.q_head, whatever model.head_dim is."
@@ -32,8 +32,6 @@ def write_transformers(stored: StoredModel, folder: Path) -> None:
         "architectures": ["Qwen3ForCausalLM" if shape.qk_norm else "LlamaForCausalLM"],
         "model_type": "qwen3" if shape.qk_norm else "llama",
         **{theirs: getattr(shape, ours) for ours, theirs in SETTINGS.items()},
-        "head_dim": shape.head_width,
-        "intermediate_size": shape.feed_forward_width,
         "rope_parameters": {"rope_type": "default", "rope_theta": shape.rope_theta},
         "vocab_size": stored.vocab_size,
         "hidden_act": "silu",

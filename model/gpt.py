@@ -43,7 +43,7 @@ class GPT(nn.Module):
                 yield name, torch.zeros(parameter.shape)  # each block starts as the identity
             elif name in ("embedding.weight", "head.weight"):
                 # A table that serves as the head starts small, so that the first predictions are uniform.
-                std = 0.02 if self.head is None else 0.001 if name == "head.weight" else 1.0
+                std = 0.02 if self.head is None else 0.001 if name == "head.weight" else 0.15
                 table = torch.randn(parameter.shape) * std
                 table[self.vocab_size :] = 0
                 yield name, table
@@ -69,7 +69,7 @@ class GPT(nn.Module):
         if positions is None:
             positions = torch.arange(cached, cached + time, device=tokens.device)[None]
         mask = visible_keys(positions, cached) if needs_mask else None
-        rotation = rotation_at(positions, self.config.head_width, self.config.rope_theta)
+        rotation = rotation_at(positions, self.config.head_width, self.config.rotary_base)
 
         x = self.dropout(self.embedding(tokens))
         for index, block in enumerate(self.blocks):
@@ -100,4 +100,4 @@ def build_gpt(
 ) -> GPT:
     """A freshly initialised decoder of N blocks. `options` are further `model` settings, such as `qk_norm`."""
     shape = {"seq_len": seq_len, "d_model": d_model, "n_layers": N, "q_head": q_head, "kv_head": kv_head}
-    return GPT(ModelConfig(**shape, d_ff=d_ff, dropout=dropout, **options), vocab_size)
+    return GPT(ModelConfig.model_validate({**shape, "d_ff": d_ff, "dropout": dropout, **options}), vocab_size)

@@ -21,15 +21,18 @@ def product_type(hidden: Tensor) -> torch.dtype:
 def score_chunk(
     hidden: Tensor, head: Tensor, targets: Tensor, vocab_size: int, smoothing: float
 ) -> tuple[Tensor, Tensor]:
-    """Each row's loss, and its log-probabilities (rows, padded vocabulary)."""
+    """Each row's loss, and its probabilities (rows, padded vocabulary), which reuse the logits' memory."""
     logits = (hidden @ head.T).to(torch.promote_types(hidden.dtype, torch.float32))
-    if vocab_size < len(head):
-        logits = logits.masked_fill_(torch.arange(len(head), device=head.device) >= vocab_size, -torch.inf)
-    log_probabilities = logits.log_softmax(dim=1)
-    losses = -log_probabilities.gather(1, targets.clamp(min=0)[:, None])[:, 0]
+    target_logits = logits.gather(1, targets.clamp(min=0)[:, None])
     if smoothing:
-        losses = (1 - smoothing) * losses - smoothing * log_probabilities[:, :vocab_size].mean(dim=1)
-    return torch.where(targets == IGNORED, 0.0, losses), log_probabilities
+        target_logits = target_logits.lerp(logits[:, :vocab_size].mean(dim=1, keepdim=True), smoothing)
+    if vocab_size < len(head):
+        logits.masked_fill_(torch.arange(len(head), device=head.device) >= vocab_size, -torch.inf)
+    highest = logits.amax(dim=1, keepdim=True)
+    weights = logits.sub_(highest).exp_()
+    total = weights.sum(dim=1, keepdim=True)
+    losses = (total.log() + highest - target_logits)[:, 0]
+    return torch.where(targets == IGNORED, 0.0, losses), weights.mul_(1 / total)
 
 
 @torch.no_grad()
@@ -48,14 +51,13 @@ class FusedLoss(torch.autograd.Function):
         ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, scale: Tensor, vocab_size: int, smoothing: float
     ) -> Tensor:
         rows, weight = chunk_rows(hidden), head.to(product_type(hidden))
-        columns = torch.arange(len(head), device=head.device)
+        columns = torch.arange(len(head), dtype=torch.int32, device=head.device)
         head_gradient = torch.zeros_like(head) if head.requires_grad else None
         losses, hidden_gradients = [], []
         for x, y in zip(hidden.to(weight.dtype).split(rows), targets.split(rows), strict=True):
-            loss, log_probabilities = score_chunk(x, weight, y, vocab_size, smoothing)
+            loss, probabilities = score_chunk(x, weight, y, vocab_size, smoothing)
             # The gradient of a row's loss by its logits is the prediction less the smoothed target.
-            error = log_probabilities.exp_()
-            error = torch.where(columns == y[:, None], error - (1 - smoothing), error)
+            error = probabilities.sub_((columns == y.int()[:, None]).type_as(probabilities), alpha=1 - smoothing)
             if smoothing:
                 error -= (columns < vocab_size).type_as(error) * (smoothing / vocab_size)
             error = error.mul_((y != IGNORED)[:, None] * scale).to(weight.dtype)

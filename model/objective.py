@@ -10,11 +10,12 @@ from model.loss import IGNORED, fused_loss, token_losses
 class Objective(nn.Module):
     """Wraps a `GPT`, which gets the fused loss, or any other module that maps tokens to logits."""
 
+    fused_loss = staticmethod(fused_loss)  # an attribute, so that a compiled version can take its place
+
     def __init__(self, model: nn.Module, smoothing: float = 0.0) -> None:
         super().__init__()
         self.model = model
         self.smoothing = smoothing
-        self.fused_loss = fused_loss  # an attribute, so that a compiled version can take its place
 
     def forward(self, tokens: Tensor, targets: Tensor, positions: Tensor | None, scale: Tensor | None = None) -> Tensor:
         """With a `scale`, the summed training loss (see `fused_loss`). Without, each target's unsmoothed loss."""

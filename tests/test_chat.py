@@ -90,7 +90,7 @@ def test_conversations_are_packed_whole_and_apart(tmp_path, tokenizer):
     path = write_jsonl(tmp_path / "chat.jsonl", [turns(("user", "q"), ("assistant", "z"))] * 5)  # 6 tokens each
     (batch,) = OrderedBatches(corpus_of(path, format="chat"), tokenizer, (4, 14))
     assert (batch.targets != IGNORED).sum(dim=1).tolist() == [4, 4, 2]
-    assert batch.positions[0, :12].tolist() == [0, 1, 2, 3, 4, 5] * 2
+    assert batch.positions[0].tolist() == [0, 1, 2, 3, 4, 5, 0, 1, 2, 3, 4]
 
 
 def test_over_long_conversations_keep_an_answer_and_are_counted(tmp_path, tokenizer, configure):

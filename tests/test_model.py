@@ -48,12 +48,13 @@ def test_expanded_keys_equal_grouped_ones(monkeypatch):
 
 def test_rotary_angles_survive_half_precision():
     positions, seen = torch.tensor([[256, 257, 4094, 4095]]), []
-    model = lively_model().to(torch.bfloat16)
+    model = lively_model(rope_theta=10_000.0).to(torch.bfloat16)
     model.blocks[0].register_forward_pre_hook(lambda _, arguments: seen.append(arguments[1]))
     with torch.autocast("cpu", torch.bfloat16):
         model(TOKENS[:1, :4], positions)
         seen.append(rotation_at(positions, 8, 10_000.0))
     angles = positions.double()[..., None, None] / 10_000 ** (torch.arange(4).double() / 4)
+    angles = torch.stack((-angles, angles), dim=-2)
     for cos, sin in seen:
         torch.testing.assert_close((cos.double(), sin.double()), (angles.cos(), angles.sin()), atol=1e-4, rtol=0)
 

@@ -5,12 +5,12 @@ import pytest
 import torch
 from fixtures import lively_model
 
-from config import OptimizerConfig
+from config import OptimizerConfig, get_config
 from training.muon import MuonAdamW, orthogonalize
-from training.optimizer import build_optimizer
+from training.optimizer import build_optimizer, resolve_optimizer
 from training.schedule import decay_share, rate_share
 
-SETTINGS = OptimizerConfig(lr=0.02, betas=(0.9, 0.95), weight_decay=0.1)
+SETTINGS = resolve_optimizer(get_config("race"), 244)
 
 
 @pytest.mark.parametrize("shape", [(16, 16), (16, 48), (48, 16)])
@@ -25,7 +25,7 @@ def test_the_iteration_matches_its_polynomial_on_the_singular_values(shape):
 
 def test_steps_follow_torchs_own_muon_and_adamw():
     torch.manual_seed(0)
-    ours = [torch.nn.Parameter(torch.randn(shape) * 0.1) for shape in ((48, 16), (48, 16), (16, 48), (7,))]
+    ours = [torch.nn.Parameter(torch.randn(shape) * 0.1) for shape in ((16, 16), (16, 16), (16, 48), (7,))]
     theirs = copy.deepcopy(ours)
     muon, adamw = {"lr": 0.02, "momentum": 0.9, "weight_decay": 0.5}, {"lr": 0.02, "betas": (0.8, 0.9), "eps": 1e-10}
     optimizers = [
@@ -45,7 +45,7 @@ def test_steps_follow_torchs_own_muon_and_adamw():
 
 def test_the_overflow_flag_cancels_everything():
     model = lively_model()
-    optimizer = build_optimizer(model, SETTINGS, 32, fine_tuning=False)
+    optimizer = build_optimizer(model, SETTINGS)
     model(torch.arange(9)[None]).square().mean().backward()
     optimizer.step()
     before = copy.deepcopy((model.state_dict(), optimizer.state_dict()["state"]))
@@ -59,7 +59,7 @@ def test_the_overflow_flag_cancels_everything():
 @pytest.mark.parametrize("tied", [False, True])
 def test_muon_gets_the_blocks_matrices_and_nothing_else(tied):
     model = lively_model(tie_embeddings=tied)
-    groups = build_optimizer(model, SETTINGS, 32, fine_tuning=False).param_groups
+    groups = build_optimizer(model, SETTINGS).param_groups
     assert set(groups[0]["params"]) == {parameter for parameter in model.blocks.parameters() if parameter.ndim == 2}
     assert sum(len(group["params"]) for group in groups) == len(list(model.parameters()))
 

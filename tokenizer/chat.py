@@ -77,7 +77,7 @@ class ChatEncoder:
         self.spelling = re.compile("|".join(map(re.escape, sorted(tokenizer.special_ids, key=len, reverse=True))))
         # In this copy, a flagged spelling is a token of its own, which `real_ids` maps to the special token.
         self.backend = tokenizer.new_backend()
-        self.real_ids: dict[int, int] = {}
+        self.real_ids: dict[int | None, int] = {}
         for index, token in self.backend.get_added_tokens_decoder().items():
             if token.special:
                 flagged = CONTROL + token.content

@@ -69,4 +69,6 @@ def adopt_tokenizer(path: Path, renamed: dict[str, str]) -> Tokenizer:
     if missing := [name for name in names if backend.token_to_id(name) is None]:
         notice(f"{path} lacks {' '.join(missing)}. They are appended to this run's copy.")
     backend.add_special_tokens(names)
-    return Tokenizer(backend.to_str(), Conventions(NATIVE_TEMPLATE, *names[:3]))
+    return Tokenizer(
+        backend.to_str(), Conventions(NATIVE_TEMPLATE, bos_token=names[0], eos_token=names[1], pad_token=names[2])
+    )

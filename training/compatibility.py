@@ -25,7 +25,7 @@ REMEDY = (
 
 
 def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat
@@ -54,7 +54,7 @@ def check_same_run(config: Config, checkpoint: Checkpoint, run_dir: str) -> None
 
 def inherit_shape(given: ModelConfig, stored: ModelConfig, source: str) -> ModelConfig:
     """The stored shape. Settings may repeat it, but not contradict it."""
-    stored = explicit_shape(stored)
+    stored = stored.resolved()
     chosen = {key: value for key, value in given.model_dump(exclude_unset=True).items() if value is not None}
     for key, value in chosen.items():
         if key not in FREE_OF_WEIGHTS and value != getattr(stored, key):
@@ -62,7 +62,3 @@ def inherit_shape(given: ModelConfig, stored: ModelConfig, source: str) -> Model
                 f"model.{key} is {value!r}, but {source} has {getattr(stored, key)!r}. Leave the setting out."
             )
     return stored.model_copy(update=chosen)
-
-
-def explicit_shape(shape: ModelConfig) -> ModelConfig:
-    return shape.model_copy(update={"head_dim": shape.head_width, "d_ff": shape.feed_forward_width})

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 SLOW_DATA_SHARE = 0.1
 
 
-def summary(trainer: Trainer) -> str:
+def summary(trainer: Trainer, compilation: str) -> str:
     config, learner, plan = trainer.config, trainer.learner, trainer.plan
     total, trainable = (
         sum(tensor.numel() for tensor in group) for group in (trainer.model.parameters(), learner.parameters)
@@ -35,7 +35,7 @@ def summary(trainer: Trainer) -> str:
         "batch": f"{rows * config.model.seq_len:,} tokens per step, in {rows} rows",
         "passes": f"{learner.passes} of {learner.pass_rows} rows, per step and rank",
         "length": f"{length}{plan.total_steps:,} steps",
-        "compile": f"{'yes' if trainer.compiles else 'no'} ({trainer.compile_reason})",
+        "compile": compilation,
         "tensorboard": tensorboard_command(trainer),
     }
     return "\n".join(f"{name:<12} {value}" for name, value in lines.items())

@@ -1,7 +1,8 @@
 """One optimizer step: accumulate over micro-batches, unscale, clip, update. The host never waits for the device."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,9 +10,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from checkpoint import is_sharded
-from config import notice
+from config import UserError, notice
 from data import Batch
 from model import GPT, IGNORED, Objective, Precision
+from training.building import custom_class
 from training.hardware import expected_memory, largest_that_fits
 from training.optimizer import build_optimizer
 from training.parallel import World, gradient_sync
@@ -32,9 +34,7 @@ class Learner:
         self.optimizer: torch.optim.Optimizer
         if given is None:
             settings = self.config.optimizer.model_copy(update={"name": "adamw"} if self.config.lora else {})
-            self.optimizer = build_optimizer(
-                self.model, settings, self.config.model.d_model, plan.fine_tuning, world.mesh
-            )
+            self.optimizer = build_optimizer(self.model, settings, world.mesh)
         else:
             self.optimizer = given if isinstance(given, torch.optim.Optimizer) else given(self.parameters)
         # `initial_lr` is torch's own name for a peak, and lets an optimizer serve a second Trainer.
@@ -45,6 +45,7 @@ class Learner:
         self.skipped = torch.zeros((), device=precision.device)
         self.skipped_in_a_row = torch.zeros((), device=precision.device)
 
+        self.compiled: dict[tuple[nn.Module, str], Callable[..., Any]] = {}
         self.module: nn.Module = objective  # what a pass calls
         most_rows = -(-self.config.training.batch_size // world.size)
         self.passes = -(-most_rows // (self.config.training.micro_batch_size or self.fitting_rows(most_rows, plan)))
@@ -80,23 +81,38 @@ class Learner:
     def compile(self) -> float:
         """Returns the seconds that it took. One block is compiled, and serves all; the embedding stays eager."""
         start, model = time.perf_counter(), self.model
+        # FSDP's hooks must stay outside the graphs, so `forward` is compiled and not the call.
+        places: list[tuple[nn.Module, str]] = [(model, "forward")]
         if isinstance(model, GPT):
-            # FSDP's hooks must stay outside, so `forward` is compiled and not the call.
-            for module in (*model.blocks, model.norm):
-                module.forward = torch.compile(module.forward, fullgraph=True, dynamic=False)  # type: ignore[method-assign]
-            self.objective.fused_loss = torch.compile(self.objective.fused_loss, fullgraph=True, dynamic=False)
-        else:
-            model.forward = torch.compile(model.forward, dynamic=False)  # type: ignore[method-assign]
-        notice("Compiling. This takes a minute or so the first time, and seconds after that.")
-        self.rehearse(self.pass_rows, passes=1)
+            places = [*((module, "forward") for module in (*model.blocks, model.norm)), (self.objective, "fused_loss")]
+        torch.compiler.reset()  # or the graphs of earlier runs in this process would count as recompilations
+        options: dict[str, Any] = {"fullgraph": custom_class(model) is None, "dynamic": False}
+        self.compiled = {(module, name): torch.compile(getattr(module, name), **options) for module, name in places}
+        notice("Compiling. This takes up to a minute or two the first time, and seconds after that.")
+        try:
+            self.rehearse(self.pass_rows, passes=1)
+        except torch._dynamo.exc.BackendCompilerFailed as error:
+            raise UserError(f"torch.compile failed. Set runtime.compile to false. {str(error)[:1000]}") from error
         self.precision.synchronize()
         return time.perf_counter() - start
 
+    @contextmanager
+    def using_compiled(self) -> Iterator[None]:
+        """Only for training passes: the other shapes of validation, samples and callbacks would recompile."""
+        for (module, name), function in self.compiled.items():
+            vars(module)[name] = function
+        try:
+            yield
+        finally:
+            for module, name in self.compiled:
+                del vars(module)[name]
+
     def run_pass(self, batch: Batch, scale: Tensor) -> Tensor:
         batch = batch.to(self.precision.device)
-        with self.precision.autocast():
-            summed_loss = self.module(batch.tokens, batch.targets, batch.positions, scale)
-        (summed_loss * scale).backward()
+        with self.using_compiled():
+            with self.precision.autocast():
+                summed_loss = self.module(batch.tokens, batch.targets, batch.positions, scale)
+            (summed_loss * scale).backward()
         return summed_loss.detach()
 
     def step(self, batch: Batch, rate_share: float, decay_share: float) -> dict[str, Any]:

@@ -116,7 +116,6 @@ class MuonAdamW(torch.optim.Optimizer):
         torch._foreach_copy_(momenta, momentum.unbind())
         updates = gradients.lerp_(momentum, group["momentum"])  # Nesterov
         updates = orthogonalize_together(updates, parameters[0], self.mesh) if self.mesh else orthogonalize(updates)
-        rows, columns = parameters[0].shape
-        updates = updates * (go * group["lr"] * max(1, rows / columns) ** 0.5)
+        updates = updates * (go * group["lr"])  # with no factor for tall matrices, which made the race worse
         torch._foreach_mul_(weights, 1 - go * group["lr"] * group["weight_decay"])
         torch._foreach_sub_(weights, updates.unbind())

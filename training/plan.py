@@ -11,7 +11,7 @@ from config import Config, TokenizerConfig, UserError, notice, read_json
 from data import Cursor, Splits, download_missing, open_splits
 from interop import StoredModel, open_model
 from tokenizer import Tokenizer, adopt_tokenizer, train_tokenizer
-from training.compatibility import REMEDY, check_same_run, decisive_settings, explicit_shape, inherit_shape
+from training.compatibility import REMEDY, check_same_run, decisive_settings, inherit_shape
 from training.optimizer import resolve_optimizer, with_defaults
 from training.parallel import World
 
@@ -26,7 +26,6 @@ class Plan:
     vocab_size: int
     total_steps: int  # an estimate, if the length is in epochs
     epochs: int | None
-    fine_tuning: bool
     base: StoredModel | None  # weights to start from
     checkpoint: Checkpoint | None  # a run to continue
     is_branch: bool  # the checkpoint is another run's
@@ -66,7 +65,7 @@ def make_plan(config: Config, world: World, documents: Iterable[Any] | None = No
         base = open_model(training.init_from)
         shape = inherit_shape(config.model, base.shape, training.init_from)
     else:
-        shape = explicit_shape(config.model)
+        shape = config.model.resolved()
     config = config.model_copy(update={"model": shape})
 
     if write and documents is None:
@@ -95,7 +94,6 @@ def make_plan(config: Config, world: World, documents: Iterable[Any] | None = No
     optimizer = (
         with_defaults(config.optimizer, stored_rates) if stored_rates else resolve_optimizer(config, total_steps)
     )
-    fine_tuning = checkpoint.state["fine_tuning"] if checkpoint else base is not None
     config = config.model_copy(update={"optimizer": optimizer})
     return Plan(
         config,
@@ -106,7 +104,6 @@ def make_plan(config: Config, world: World, documents: Iterable[Any] | None = No
         vocab_size,
         total_steps,
         epochs,
-        fine_tuning,
         base,
         checkpoint,
         is_branch,

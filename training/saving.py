@@ -63,7 +63,6 @@ class Saver:
             "learner": plain_state(learner),
             "callbacks": callback_states,
             "given": plan.given,
-            "fine_tuning": plan.fine_tuning,
         }
         texts = {"config.json": plan.config.model_dump_json(indent=2), "state.json": json.dumps(state, indent=2)}
         manifest = {

@@ -1,33 +1,26 @@
 """The training loop: next batch, step, report, and now and then validate and save."""
 
 import math
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from checkpoint import RunFolder
-from config import Config, RunError, UserError, given_settings, notice, parse_config
+from config import Config, RunError, UserError, given_settings, parse_config
 from data import BatchStream, stream_metrics
 from model import GPT, choose_precision
-from training import hardware, schedule, state
+from training import hardware, schedule, session
 from training.assessment import Assessor
 from training.building import ModelArgument, build_objective
 from training.callbacks import Callback, by_state_key
-from training.console import Console, summary
-from training.inspection import LayerNorms, MilestoneExports, Profiler
 from training.learner import Learner, OptimizerArgument
-from training.logs import LossLog, MetricsFile, TensorBoard, read_metrics
 from training.metrics import Metrics, Progress, Stopwatch
 from training.parallel import join_world, local_rank
 from training.plan import make_plan
-from training.provenance import record_start
 from training.saving import Saver
-from training.signals import stop_on_signals
 
 
 class Trainer:
@@ -36,6 +29,8 @@ class Trainer:
     `model` is a module from tokens to logits, or a function of the model settings and the vocabulary size.
     `optimizer` is one, or a function of the parameters. `documents` take the place of `data.train`.
     """
+
+    stopwatch: Stopwatch  # while the steps run
 
     def __init__(
         self,
@@ -52,26 +47,23 @@ class Trainer:
         self.world = join_world(self.precision.device)
         self.folder, self.stop_at = RunFolder(config.run_dir), stop_at
         self.tensorboard_dir = Path(config.logging.tensorboard_dir or self.folder.path / "tensorboard")
-        self.is_compiled = self.stop_requested = self.signalled = self.interrupted = False
+        self.stop_requested = self.signalled = self.interrupted = False
         self.latest: dict[str, Any] = {}  # the last value of each metric
         self.world.on_main(lambda: self.folder.claim(config.tokenizer.file))
-        with self.exclusive():
+        with session.exclusive(self):
             self.plan = plan = make_plan(config, self.world, documents)
             self.config, self.tokenizer = plan.config, plan.tokenizer
             objective = build_objective(plan, model, self.precision.device, self.world)
             self.learner = Learner(objective, optimizer, plan, self.precision, self.world)
             self.model, self.optimizer = self.learner.model, self.learner.optimizer
-            self.callbacks = [*callbacks, *built_in_callbacks(self.config, self.world.is_main)]
+            self.callbacks = [*callbacks, *session.built_in_callbacks(self.config, self.world.is_main)]
             self.progress = Progress(plan.starting_cursors())
-            self.restore()
+            if plan.checkpoint:
+                session.restore(self, plan.checkpoint)
             self.known_checkpoints = self.folder.checkpoint_paths()
         self.saver = Saver(self.folder, plan, self.learner)
         self.assessor = Assessor(plan, self.learner)
         self.flops_per_token = hardware.flops_per_token(self.config.model, plan.vocab_size)
-        run_flops = self.flops_per_token * plan.total_steps * config.training.batch_size * self.config.model.seq_len
-        self.compiles, self.compile_reason = hardware.choose_compilation(
-            config.runtime.compile, self.precision.device, run_flops
-        )
 
     @property
     def step(self) -> int:
@@ -100,7 +92,7 @@ class Trainer:
 
     def steps(self) -> Generator[Metrics, None, None]:
         """Yields after each step. Leaving early saves a checkpoint."""
-        with self.session() as stream:
+        with session.running(self) as stream:
             try:
                 while not (self.finished or self.stop_requested or self.interrupted):
                     before = self.progress
@@ -127,26 +119,26 @@ class Trainer:
         values = self.learner.step(batch, rate, decay)
         tokens = before.tokens + sum(new.tokens - old.tokens for old, new in zip(before.cursors, cursors, strict=True))
         self.advance(step=step, cursors=cursors, tokens=tokens, validation_loss=None)
+        return Metrics({"step": step, "total_steps": self.total_steps, **values, **self.measure()})
 
-        speed, waiting = self.stopwatch.rates(tokens, end_lap=self.is_logged(step))
+    def measure(self) -> dict[str, float]:
+        speed, waiting = self.stopwatch.rates(self.progress.tokens, end_lap=self.is_logged(self.step))
         self.advance(train_seconds=self.stopwatch.seconds)
-        values |= {
-            "train/tokens": tokens,
+        return {
+            "train/tokens": self.progress.tokens,
             "speed/tokens_per_second": speed,
-            "speed/utilisation": speed * self.flops_per_token / (self.peak_flops * self.world.size),
+            "speed/utilisation": speed * self.flops_per_token / (hardware.peak_flops(self.precision) * self.world.size),
             "speed/data_wait_share": waiting,
             "speed/train_seconds": self.progress.train_seconds,
-            "speed/compile_seconds": before.compile_seconds,
+            "speed/compile_seconds": self.progress.compile_seconds,
             "memory/bytes": hardware.memory_in_use(self.precision.device),
+            **stream_metrics(self.plan.splits.train, self.progress.cursors),
         }
-        data = stream_metrics(self.plan.splits.train, cursors)
-        return Metrics({"step": step, "total_steps": self.total_steps, **values, **data})
 
     def advance(self, **changes: Any) -> None:
-        progress, epochs = replace(self.progress, **changes), self.plan.epochs
-        self.progress = replace(
-            progress, share=progress.epochs / epochs if epochs else progress.step / self.plan.total_steps
-        )
+        progress, plan = replace(self.progress, **changes), self.plan
+        share = progress.epochs / plan.epochs if plan.epochs else progress.step / plan.total_steps
+        self.progress = replace(progress, share=share)
 
     def is_logged(self, step: int) -> bool:
         training = self.config.training
@@ -189,6 +181,8 @@ class Trainer:
             self.advance(best_validation_loss=loss)
             self.saver.reasons.add("best")
         self.publish("on_validation", figures)
+        if self.finished and not math.isfinite(loss):
+            raise RunError("The run ended with a validation loss that is not finite. Lower optimizer.lr.")
         for prompt, text in self.assessor.samples() if math.isfinite(loss) else ():
             self.announce("on_sample", prompt, text)
 
@@ -223,92 +217,9 @@ class Trainer:
         for callback in self.callbacks:
             getattr(callback, event)(self, *arguments)
 
-    def restore(self) -> None:
-        if (checkpoint := self.plan.checkpoint) is None:
-            return
-        state.restore(self.learner, checkpoint)
-        for key, callback in by_state_key(self.callbacks).items():
-            if key in checkpoint.state["callbacks"]:
-                callback.load_state_dict(checkpoint.state["callbacks"][key])
-        self.advance(**checkpoint.state["progress"])
-        if self.plan.is_branch:
-            self.advance(validation_loss=None, best_validation_loss=None)
-            if self.finished:
-                raise UserError(f"{checkpoint.path} is already at step {self.step}. Set a longer run to continue it.")
-        elif self.finished:  # its last validation comes after its last checkpoint, so only the log has it
-            rows = [row for row in read_metrics(self.folder.path) if row["step"] == self.step]
-            self.latest = {key: value for row in rows for key, value in row.items()}
-            self.advance(validation_loss=self.latest.get("validation/loss"))
-            return
-        notice(f"Resuming from step {self.step}: {checkpoint.path}")
-
-    @contextmanager
-    def exclusive(self) -> Iterator[None]:
-        """The first rank holds the run folder's lock for all."""
-        with ExitStack() as stack, hardware.explaining_out_of_memory():
-            self.world.on_main(lambda: stack.enter_context(self.folder.lock()))
-            yield
-
-    @contextmanager
-    def session(self) -> Iterator[BatchStream]:
-        """All that has to be opened before the loop, and closed after it."""
-        with self.exclusive(), ExitStack() as stack:
-            self.world.on_main(self.prepare_folder)
-            stack.callback(lambda: setattr(self, "known_checkpoints", self.folder.checkpoint_paths()))
-            stack.callback(self.saver.collect, wait=True)
-            stream = stack.enter_context(closing(self.open_stream()))
-            self.stop_requested = self.signalled = False
-            self.interrupted = self.stop_at is not None and self.step >= self.stop_at
-            if not (self.finished or self.interrupted):
-                self.warm_up(stream)
-            stack.enter_context(stop_on_signals(lambda: setattr(self, "signalled", True)))
-            self.stopwatch = Stopwatch(self.precision, self.progress)
-            with self.stopwatch.paused():
-                for callback in self.callbacks:
-                    callback.on_start(self)
-                    stack.callback(callback.on_end, self)
-            yield stream
-
-    def prepare_folder(self) -> None:
-        if self.folder.checkpoint_paths() != self.known_checkpoints:
-            raise UserError(f"{self.folder.path} has changed since this Trainer was made. Make a new one.")
-        self.folder.clear_after(self.step)
-        if not self.finished:
-            record_start(self.folder.path, self.plan, self.step)
-
-    def open_stream(self) -> BatchStream:
-        config, ranks = self.config, self.world if self.world.size > 1 else None
-        shape = (config.training.batch_size, config.model.seq_len)
-        corpora, cursors = self.plan.splits.train, self.progress.cursors
-        return BatchStream(corpora, self.tokenizer, shape, config.seed, cursors, self.plan.epochs, ranks)
-
-    def warm_up(self, stream: BatchStream) -> None:
-        notice(summary(self))
-        if self.precision.device.type == "cpu":
-            hardware.keep_freed_memory()
-        self.peak_flops = hardware.peak_flops(self.precision)
-        if self.plan.is_branch and self.saver.saved_step is None:
-            for _, cursors in islice(stream, self.config.training.skip_batches):
-                self.advance(cursors=cursors)
-        stream.prefetch()
-        if self.compiles and not self.is_compiled:
-            self.advance(compile_seconds=self.progress.compile_seconds + self.learner.compile())
-            self.is_compiled = True
-
 
 def is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
-
-
-def built_in_callbacks(config: Config, is_main: bool) -> list[Callback]:
-    logging = config.logging
-    callbacks: list[Callback] = [LayerNorms()] if logging.layer_norms else []
-    if is_main:
-        callbacks += [MetricsFile(), TensorBoard(), Console()]
-        callbacks += [LossLog()] if logging.loss_log else []
-        callbacks += [Profiler(*logging.profile_steps)] if logging.profile_steps else []
-        callbacks += [MilestoneExports()] if config.training.export_milestones else []
-    return callbacks
 
 
 def train_model(config: Config) -> dict[str, Any]:
