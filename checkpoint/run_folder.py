@@ -34,6 +34,8 @@ class RunFolder:
             for path in (self.path / name for name in RUN_FILES):
                 if path.exists() and not (tokenizer_file and path.resolve() == Path(tokenizer_file).resolve()):
                     raise UserError(f"A run would overwrite {path}, which no run wrote. Choose another run_dir.")
+        if old := next(self.path.glob("*.pt"), None):
+            notice(f"{old} is not used: the .pt files of the script that Firstlight replaces hold another model.")
         self.path.mkdir(parents=True, exist_ok=True)
         (self.path / MARKER).touch()
 

@@ -1,5 +1,6 @@
 """How the program speaks to its user: errors without tracebacks, and notices."""
 
+import io
 import os
 import re
 import sys
@@ -44,6 +45,8 @@ def import_extra(name: str, purpose: str) -> ModuleType:
 
 def run_command(main: Callable[[], object]) -> None:
     """Run a script's main function, and turn expected failures into one message and an exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model writes more than some consoles can show
     try:
         main()
     except BrokenPipeError:  # the reader has left, as `head` does

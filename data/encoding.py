@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, Protocol, cast
 
 import numpy as np
@@ -36,11 +36,9 @@ class Encoder:
             return np.hstack([self.conversation(self.chat, cast(Conversation, document)) for document in documents])
         texts = self.tokenizer.encode_batch(cast(Sequence[str], documents))
         edges = np.cumsum([0, *(len(ids) + 2 for ids in texts)])
-        bos, eos = [self.tokenizer.bos_id], [self.tokenizer.eos_id]
+        bos, eos = (np.int32(index).tobytes() for index in (self.tokenizer.bos_id, self.tokenizer.eos_id))
         encoded = np.full((2, edges[-1]), SCORED, np.int32)
-        encoded[0] = np.fromiter(
-            chain.from_iterable(run for ids in texts for run in (bos, ids, eos)), np.int32, edges[-1]
-        )
+        encoded[0] = np.frombuffer(bos + (eos + bos).join(texts) + eos, np.int32)
         encoded[1, edges[:-1]] |= FIRST
         return encoded
 

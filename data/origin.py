@@ -19,20 +19,18 @@ from data.splits import content_hash
 
 def downloads(config: DataConfig) -> list[tuple[Path, int]]:
     """Each file to write, with its number of documents. Validation comes first, so that training can avoid it."""
-    if config.origin is None:
+    if config.origin is None or not is_one_jsonl_file(config.train):
         return []
-    files = []
-    for key, count in (("validation", config.origin.validation_documents), ("train", config.origin.train_documents)):
-        path = getattr(config, key)
-        if count and isinstance(path, str) and path.lower().endswith(".jsonl") and not any(c in path for c in "*?"):
-            files.append((Path(path).expanduser(), count))
-    return files
+    wanted = ((config.validation, config.origin.validation_documents), (config.train, config.origin.train_documents))
+    return [(Path(str(path)).expanduser(), count) for path, count in wanted if count and is_one_jsonl_file(path)]
+
+
+def is_one_jsonl_file(source: object) -> bool:
+    return isinstance(source, str) and source.lower().endswith(".jsonl") and not set(source) & set("*?[")
 
 
 def missing_downloads(config: DataConfig) -> list[Path]:
-    files = downloads(config)
-    has_train = bool(files) and files[-1][0] == Path(str(config.train)).expanduser()
-    return [path for path, _ in files if not path.exists()] if has_train else []
+    return [path for path, _ in downloads(config) if not path.exists()]
 
 
 def beside(path: Path, ending: str) -> Path:

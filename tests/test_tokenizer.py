@@ -40,7 +40,7 @@ def test_pieces_give_the_ids_of_the_whole(tokenizer, monkeypatch):
     monkeypatch.setattr(bpe, "PIECE_LENGTH", 40)
     monkeypatch.setattr(bpe, "CALL_LENGTH", 100)
     texts = ["\n\n  ".join(prose(20)), "", "it's  here,\nand there"]
-    assert tokenizer.encode_batch(texts) == [tokenizer.backend.encode(text).ids for text in texts]
+    assert list(map(list, tokenizer.encode_batch(texts))) == [tokenizer.backend.encode(text).ids for text in texts]
     assert tokenizer.decode(tokenizer.encode("x" * 500)) == "x" * 500
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -80,13 +81,14 @@ class Tokenizer:
         return Tokenizer, (self.definition, self.conventions)
 
     def encode(self, text: str) -> list[int]:
-        return self.encode_batch([text])[0]
+        return self.encode_batch([text])[0].tolist()
 
-    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        encoded: list[list[int]] = [[] for _ in texts]
+    def encode_batch(self, texts: Sequence[str]) -> "list[array[int]]":
+        """As arrays, since lists of a long text's ids would take ten times the memory."""
+        encoded = [array("i") for _ in texts]
         for owners, pieces in self.calls(texts):
             for owner, encoding in zip(owners, self.backend.encode_batch_fast(pieces), strict=True):
-                encoded[owner] += encoding.ids
+                encoded[owner].fromlist(encoding.ids)
         return encoded
 
     def calls(self, texts: Sequence[str]) -> Iterator[tuple[list[int], list[str]]]:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from training.parallel import World, gradient_sync
 from training.plan import Plan
 
 OptimizerArgument = torch.optim.Optimizer | Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer] | None
-PASS_TOKENS = {"cuda": 65_536, "other": 4096}  # larger passes are no faster
+PASS_TOKENS = {"cuda": 65_536, "other": 4096}  # the most in one pass, unless the settings say otherwise
 
 
 class Learner:
@@ -59,11 +60,8 @@ class Learner:
         if device.type != "cuda":
             return rows
         room = 0.9 * (torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device))
-        while (
-            rows > 1
-            and sum(expected_memory(self.config, plan.vocab_size, self.precision, rows, self.world.size).values())
-            > room
-        ):
+        estimate = partial(expected_memory, self.config, plan.vocab_size, self.precision, ranks=self.world.size)
+        while rows > 1 and sum(estimate(rows).values()) > room:
             rows //= 2
         # Sharded ranks go by the estimate alone: one that ran out of memory would leave the others in a collective.
         return self.world.least(rows if self.is_sharded else largest_that_fits(rows, self.rehearse))
@@ -152,9 +150,8 @@ class Learner:
     def update(self) -> Tensor:
         """All ranks see the same gradient norm, so all skip a non-finite step together, in every precision."""
         self.scaler.unscale_(self.optimizer)
-        norm: Any = nn.utils.get_total_norm(
-            [parameter.grad for parameter in self.parameters if parameter.grad is not None]
-        )
+        gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+        norm: Any = nn.utils.get_total_norm(gradients)
         if limit := self.config.optimizer.max_grad_norm:
             nn.utils.clip_grads_with_norm_(self.parameters, limit, norm)
         norm = norm.full_tensor() if is_sharded(norm) else norm

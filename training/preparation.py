@@ -1,7 +1,6 @@
 """What can be known and done before a run: `train.py --dry-run` and `prepare.py`."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
@@ -63,5 +62,4 @@ def prepare(config: Config, show: int = 0, limit: int | None = None) -> Iterator
 
 
 def clean(config: Config) -> Iterator[str]:
-    removed: list[Path] = remove_downloads(config.data)
-    yield from [f"removed {path}" for path in removed] or ["There are no downloads to remove."]
+    yield from [f"removed {path}" for path in remove_downloads(config.data)] or ["There are no downloads to remove."]
