@@ -1,8 +1,10 @@
 """Greedy generation beside transformers' `generate`, on the same weights, in interleaved rounds."""
 
 import argparse
+import sys
 import tempfile
 import time
+from contextlib import redirect_stdout
 from pathlib import Path
 from statistics import median
 
@@ -39,7 +41,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a transformers folder or a Hub name")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         train_model(get_config("demo", [f"run_dir={folder}/run", "training.max_steps=20", "runtime.device=cpu"]))
         demo = export_model(f"{folder}/run", "transformers", Path(folder, "export"))
         rows = [compare("the demo's", str(demo), 15), compare(arguments.model, arguments.model, 5)]

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future
+from dataclasses import replace
 from itertools import islice
 from typing import Any, Protocol, cast
 
@@ -74,7 +75,7 @@ def encode_groups(
         for group, encoded in zip(round_, ranks.exchange(mine) if ranks else [mine], strict=False):
             if isinstance(encoded, TemplateError):
                 raise encoded
-            yield group, cast(np.ndarray, encoded)
+            yield replace(group, documents=[]), cast(np.ndarray, encoded)  # rows outlive the text
 
 
 def map_ahead(function: Callable[[Any], Any], items: Iterable[Any], pool: Executor | None, ahead: int) -> Iterator[Any]:

@@ -39,7 +39,7 @@ def pad_left(contexts: Sequence[list[int]], device: torch.device) -> tuple[Tenso
     return tokens, torch.tensor([[0] * (width - len(ids)) + list(range(len(ids))) for ids in contexts], device=device)
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def generate_tokens(
     model: GPT, prompts: Sequence[Sequence[int]], settings: GenerationConfig, vocab_size: int | None = None
 ) -> Iterator[list[int]]:

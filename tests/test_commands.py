@@ -10,6 +10,9 @@ from pathlib import Path
 import pytest
 from fixtures import ROOT, run, saved_steps, series, settings_file
 
+from config import GenerationConfig
+from generation import generate
+from interop import load_model
 from training import Trainer
 from training.comparison import exceeds_noise
 from training.sweep import parse_variants, sweep
@@ -25,7 +28,8 @@ def test_evaluate_generate_and_export(trained_run, base_settings, tmp_path):
     assert results.keys() == {"loss", "perplexity", "bits_per_byte", "tokens", "bytes", "documents", "tasks"}
     run("export.py", trained_run, "--format", "transformers", "--out", tmp_path / "out")
     output = run("generate.py", tmp_path / "out", "--prompt", "A heron", "--temperature", 0, "--max-new-tokens", 9)[0]
-    assert output.startswith("A heron ") and len(output) > 15
+    (text,) = generate(*load_model(trained_run), ["A heron"], GenerationConfig(temperature=0, max_new_tokens=9))
+    assert text and output == f"A heron{text}\n"
 
 
 def test_the_wheel_adds_one_name_and_needs_no_extras(tmp_path):

@@ -81,6 +81,9 @@ def test_llama_cpp_tokenizes_and_continues_as_we_do(tmp_path, kind):
         tokenizer = train_tokenizer(texts, TokenizerConfig(vocab_size=900))
         options = {"qk_norm": kind == "qwen3", "tie_embeddings": kind == "llama", "rope_theta": 500.0, "head_dim": 32}
         model = lively_model(tokenizer.vocab_size, 256, **options)
+        # The server refuses to return broken UTF-8, so only printable tokens may win.
+        texts = [tokenizer.decode([index]) for index in range(tokenizer.vocab_size)]
+        model.head_weight.data[[index for index, text in enumerate(texts) if index <= 10 or "\ufffd" in text]] *= 0.1
         write_gguf(as_stored(model, tokenizer), tmp_path / "m.gguf")
     ids = tokenizer.encode_prompt(MIXED)
     with llama_server(tmp_path / "m.gguf") as ask:
