@@ -37,24 +37,29 @@ def flops_per_token(shape: ModelConfig, vocab_size: int) -> int:
 
 @cache
 def peak_flops(precision: Precision) -> float:
-    """The device's best measured rate of matrix products, on matrices that grow until one takes 20 ms."""
+    """The device's best measured rate of matrix products, on matrices that grow until one takes 10 ms."""
     best = 0.0
     for size in (256, 512, 1024, 2048, 4096, 8192):
         # Not constant, since a GPU draws less power and runs faster on such matrices.
         matrix = torch.arange(size * size, device=precision.device).view(size, size).float().sin_().to(precision.dtype)
-        seconds = min(time_call(lambda: matrix @ matrix, precision) for _ in range(5))  # noqa: B023 (called at once)
+        seconds = fastest_product(matrix, precision)
         best = max(best, 2 * size**3 / seconds)
         if seconds > 0.01:
             break
     return best
 
 
-def time_call(function: Callable[[], object], precision: Precision) -> float:
-    precision.synchronize()
-    start = time.perf_counter()
-    function()
-    precision.synchronize()
-    return time.perf_counter() - start
+def fastest_product(matrix: torch.Tensor, precision: Precision) -> float:
+    """Seconds, over enough tries to outlast a cold clock or a busy moment."""
+    product = torch.empty_like(matrix)
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < 0.1:
+        precision.synchronize()
+        start = time.perf_counter()
+        torch.mm(matrix, matrix, out=product)
+        precision.synchronize()
+        times.append(time.perf_counter() - start)
+    return min(times)
 
 
 def memory_in_use(device: torch.device) -> int:
