@@ -6,9 +6,12 @@ import os
 import random
 import sys
 import tempfile
+import threading
 import time
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+
+from tqdm import tqdm
 
 from checkpoint import Checkpoint, RunFolder
 from config import Config, get_config
@@ -26,6 +29,7 @@ SETTINGS = {
 
 def train(config: Config, stop_at: int | None) -> None:
     sys.stdout = sys.stderr = open(config.run_dir + ".log", "a")  # noqa: SIM115 (for the life of the process)
+    tqdm.set_lock(threading.RLock())  # its default is a semaphore, which each kill would leave behind
     Trainer(config, stop_at=stop_at).fit()
 
 

@@ -34,21 +34,12 @@ def main() -> None:
     parser.add_argument("--ranks", default="2")
     ranks, rows = parser.parse_args().ranks, []
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    torchrun += ["--nproc-per-node", ranks, "-m", "benchmarks.sharding", "child"]
     for strategy in ("ddp", "fsdp"):
         with tempfile.TemporaryDirectory() as folder:
             peaks = []
             for stop_at in ("1", "2"):
-                command = [
-                    *torchrun,
-                    "--nproc-per-node",
-                    ranks,
-                    "-m",
-                    "benchmarks.sharding",
-                    "child",
-                    folder,
-                    strategy,
-                    stop_at,
-                ]
+                command = [*torchrun, folder, strategy, stop_at]
                 output = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout
                 reports = [json.loads(line) for line in output.splitlines()]
                 peaks.append(max(report["peak"] for report in reports))

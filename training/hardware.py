@@ -124,12 +124,15 @@ def largest_that_fits(rows: int, attempt: Callable[[int], object]) -> int:
         torch.cuda.empty_cache()
 
 
-def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the system, and each step then pays page faults to get them again."""
+def keep_freed_memory(sharded: bool = False) -> None:
+    """glibc hands large blocks back to the system, and each step then pays page faults to get them again.
+
+    A sharded run pays them: its gathered weights would leave holes in the heap that undo what sharding saves.
+    """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**17 if sharded else 2**25)
 
 
 def missing_for_compiling(device: torch.device) -> str | None:

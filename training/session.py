@@ -103,7 +103,7 @@ def warm_up(trainer: Trainer, stream: BatchStream) -> None:
     compiles, reason = hardware.choose_compilation(config.runtime.compile, device, tokens * trainer.flops_per_token)
     notice(summary(trainer, f"{'yes' if compiles else 'no'} ({reason})"))
     if device.type == "cpu":
-        hardware.keep_freed_memory()
+        hardware.keep_freed_memory(trainer.learner.is_sharded)
     hardware.peak_flops(trainer.precision)  # measured once, before other threads compete
     if trainer.plan.is_branch and trainer.saver.saved_step is None:
         for _, cursors in islice(stream, config.training.skip_batches):
