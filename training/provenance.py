@@ -8,12 +8,14 @@ from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
 
+import torch
+
 from checkpoint import write_atomically
 from training.logs import append_line
 from training.plan import Plan
 
 ROOT = Path(__file__).parents[1]
-LIBRARIES = ("firstlight", "torch", "numpy", "tokenizers", "safetensors", "pydantic", "tensorboard", "datasets", "peft")
+LIBRARIES = ("firstlight", "numpy", "tokenizers", "safetensors", "pydantic", "tensorboard", "datasets", "peft")
 
 
 def git(*arguments: str) -> str | None:
@@ -41,12 +43,13 @@ def record_start(folder: Path, plan: Plan, step: int) -> None:
     if not (users_file and Path(users_file).resolve() == (folder / "tokenizer.json").resolve()):
         write_atomically(folder / "tokenizer.json", plan.tokenizer.definition)
     commit = git("rev-parse", "HEAD")
+    versions = {"python": platform.python_version(), "torch": torch.__version__}  # its metadata may omit the build
     record = {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "step": step,
         "command": sys.argv,
         "git_commit": commit and commit.strip(),
         "git_diff": git("diff", "--no-ext-diff", "HEAD"),
-        "versions": {"python": platform.python_version(), **{name: version_of(name) for name in LIBRARIES}},
+        "versions": versions | {name: version_of(name) for name in LIBRARIES},
     }
     append_line(folder / "provenance.jsonl", json.dumps(record))
