@@ -46,7 +46,7 @@ def test_an_instruct_model_uses_its_own_template():
 
 @contextmanager
 def llama_server(path):
-    assert shutil.which("llama-server"), "put llama.cpp's programs on the PATH, for one from conda-forge's llama.cpp"
+    assert shutil.which("llama-server"), "put llama.cpp's programs on the PATH"
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
