@@ -33,8 +33,9 @@ def main() -> None:
         results = compare_models(arguments.models, *options)
         each_model, text = list(results.values()), format_comparison(results)
     if not arguments.predictions:
-        for task in (task for scores in each_model for task in scores["tasks"].values()):
-            del task["predictions"], task["normalized_predictions"]
+        for scores in each_model:
+            for task in scores["tasks"].values():
+                del task["predictions"], task["normalized_predictions"]
     print(json.dumps(results) if arguments.json else text)
 
 

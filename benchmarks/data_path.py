@@ -123,4 +123,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    measure_start(*sys.argv[2:]) if sys.argv[1:2] == ["--child"] else main()
+    if sys.argv[1:2] == ["--child"]:
+        measure_start(*sys.argv[2:])
+    else:
+        main()

@@ -21,7 +21,10 @@ from training import Trainer
 FULL = ["training.batch_size=32", "training.micro_batch_size=16", "runtime.device=cuda", "runtime.compile=true"]
 TINY = [
     'model={"seq_len": 16, "d_model": 16, "n_layers": 1, "q_head": 2, "kv_head": 1}',
-    *("training.batch_size=2", "training.micro_batch_size=1", "runtime.device=cpu", "runtime.compile=true"),
+    "training.batch_size=2",
+    "training.micro_batch_size=1",
+    "runtime.device=cpu",
+    "runtime.compile=true",
     'tokenizer={"vocab_size": 320, "sample_bytes": 100000}',
     "data.validation_max_bytes=1000",
 ]
@@ -63,7 +66,8 @@ def main() -> None:
     arguments, start = parser.parse_args(), time.monotonic()
     if not (arguments.tiny or torch.cuda.is_available()):
         parser.error("there is no CUDA device. --tiny tries this script on the CPU.")
-    overrides = (TINY if arguments.tiny else FULL) + ["runtime.compile=false"] * arguments.no_compile + arguments.set
+    compiling = ["runtime.compile=false"] if arguments.no_compile else []
+    overrides = [*(TINY if arguments.tiny else FULL), *compiling, *arguments.set]
     precisions = ["fp16", "bf16"] if arguments.tiny or has_bf16_units(torch.device("cuda")) else ["fp16"]
     names = [name for name in CONTESTANTS if not (arguments.no_compile and "compiled" in name)]
     names = [OURS, EAGER] if arguments.tiny else names

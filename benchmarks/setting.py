@@ -13,6 +13,8 @@ from typing import Any
 import psutil
 import torch
 
+from config.messages import markdown_table
+
 ROOT = Path(__file__).parents[1]
 # Overrides of the `race` preset.
 SHAPES = {
@@ -77,5 +79,5 @@ def with_spread(values: Sequence[float], format: str = ".2f") -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """A Markdown table."""
-    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows))
+    """A Markdown table of any values."""
+    return markdown_table([header, *([str(cell) for cell in row] for row in rows)])

@@ -14,7 +14,9 @@ from training import Trainer
 
 SETTINGS = [
     'model={"seq_len": 32, "d_model": 512, "n_layers": 24, "q_head": 8, "kv_head": 2, "d_ff": 1536}',
-    *("training.batch_size=4", "training.max_steps=100", "tokenizer.sample_bytes=500000"),
+    "training.batch_size=4",
+    "training.max_steps=100",
+    "tokenizer.sample_bytes=500000",
 ]
 
 
@@ -51,4 +53,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    one_rank(*sys.argv[2:]) if sys.argv[1:2] == ["child"] else main()
+    if sys.argv[1:2] == ["child"]:
+        one_rank(*sys.argv[2:])
+    else:
+        main()

@@ -66,7 +66,9 @@ class SourceConfig(Section):
 def _source_kind(value: Any) -> str:
     if isinstance(value, SourceConfig) or (isinstance(value, dict) and value.keys() & {"path", "inline"}):
         return "<source>"
-    return "<named>" if isinstance(value, dict) else "<list>" if isinstance(value, list) else "<string>"
+    if isinstance(value, dict):
+        return "<named>"
+    return "<list>" if isinstance(value, list) else "<string>"
 
 
 # Tagged unions report the one relevant error, where plain ones report an error for each member.

@@ -47,8 +47,10 @@ class ModelConfig(Section):
     @property
     def parameter_count(self) -> int | None:
         """`size` as a number, unless it is unset or `auto`."""
-        if not isinstance(self.size, str) or self.size == "auto":
-            return self.size if isinstance(self.size, int) else None
+        if not isinstance(self.size, str):
+            return self.size
+        if self.size == "auto":
+            return None
         factor = {"k": 1e3, "m": 1e6, "b": 1e9}.get(self.size[-1].lower(), 1)
         return max(1, round(float(self.size.rstrip("kKmMbB")) * factor))
 

@@ -227,11 +227,8 @@ def _is_connection_fault(error: BaseException | None) -> bool:
     while error is not None:
         names = {kind.__name__ for kind in type(error).__mro__}
         status = getattr(getattr(error, "response", None), "status_code", 0)
-        if (
-            names & {"ConnectionError", "TimeoutError", "TransportError", "ClientError"}
-            or status == 429
-            or status >= 500
-        ):
+        is_transport = names & {"ConnectionError", "TimeoutError", "TransportError", "ClientError"}
+        if is_transport or status == 429 or status >= 500:
             return True
         error = error.__cause__ or error.__context__
     return False

@@ -15,6 +15,7 @@ from data.token_corpus import TokenCorpus
 from tokenizer import Tokenizer
 
 ESTIMATE_LENGTH = 8_000_000  # characters from which the size of an epoch is estimated
+BYTES_PER_TOKEN = 4  # a guess, for before there is a tokenizer
 FULL_BUFFERS = 2  # all sources of a mixture together take the memory of this many single corpora
 LEAST_BUFFER_SCALE = 1 / 64  # a window then holds about one part
 
@@ -66,6 +67,21 @@ class Splits:
         probe = [text[:5000] for document in probed for text in document_texts(document)]
         tokens_per_character = sum(map(len, tokenizer.encode_batch(probe))) / sum(map(len, probe))
         return round((sum(map(document_length, documents)) * tokens_per_character + 2 * len(documents)) / covered)
+
+    def tokens_before_repeat(self, tokenizer: Tokenizer | None = None) -> int | None:
+        """About how many tokens a run can read before any source repeats. None where that is not known."""
+
+        def size(corpus: Corpus) -> int:
+            return sum(source.size or 0 for source in corpus.sources)
+
+        if not (sized := [corpus for corpus in self.train if corpus.has_size]):
+            return None
+        first = min(sized, key=lambda corpus: size(corpus) / corpus.weight)
+        try:
+            tokens = Splits([first], []).estimate_tokens(tokenizer) if tokenizer else size(first) // BYTES_PER_TOKEN
+        except UserError:  # a bad record is reported when the run reaches it, after a checkpoint
+            return None
+        return round(tokens * sum(corpus.weight for corpus in self.train) / first.weight)
 
 
 def open_splits(

@@ -27,6 +27,7 @@ class _TextFeed:
         self.sequences, self.cursor, self.tokens = sequences, cursor, cursor.tokens
 
     def next_sequence(self) -> np.ndarray | None:
+        """The next sequence, or None after the last epoch."""
         sequence, self.cursor = next(self.sequences, (None, self.cursor))
         self.tokens = self.cursor.tokens
         return sequence
@@ -85,16 +86,13 @@ class BatchStream:
             sequences.append(sequence)
             heapq.heapreplace(queue, (feed.tokens / self.corpora[index].weight, index))
         before, self.cursors = self.cursors, [feed.cursor for feed in self.feeds]
-        if not self.reported_wrap and any(
-            new.epochs - old.epochs > 1 for old, new in zip(before, self.cursors, strict=True)
-        ):
+        wrapped = any(new.epochs - old.epochs > 1 for old, new in zip(before, self.cursors, strict=True))
+        if wrapped and not self.reported_wrap:
             notice("The data has fewer tokens than one batch, so it wraps round and repeats within each step.")
             self.reported_wrap = True
-        return (
-            (collate(sequences, self.seq_len, self.config.isolates_documents), list(self.cursors))
-            if sequences
-            else None
-        )
+        if not sequences:
+            return None
+        return collate(sequences, self.seq_len, self.config.isolates_documents), list(self.cursors)
 
     def __iter__(self) -> Self:
         return self

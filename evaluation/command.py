@@ -147,8 +147,9 @@ def format_comparison(results: dict[str, dict[str, Any]]) -> str:
     table = []
     for name, scores in results.items():
         row = {"model": name, "parameters": f"{scores['parameters']:,}", "context": f"{scores['seq_len']:,}"}
-        for key in (key for key in scores if key.endswith("bits_per_byte")):
-            row[key.replace("bits_per_byte", "bits per byte")] = f"{scores[key]:.4f}"
+        for key in scores:
+            if key.endswith("bits_per_byte"):
+                row[key.replace("bits_per_byte", "bits per byte")] = f"{scores[key]:.4f}"
         for task, score in scores["tasks"].items():
             row[f"{task} accuracy"] = f"{score['accuracy']:.3f} ± {score['standard_error']:.3f}"
             row[f"{task} normalised"] = f"{score['normalized_accuracy']:.3f}"

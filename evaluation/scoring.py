@@ -48,11 +48,10 @@ def score_requests(model: GPT, requests: Sequence[Request], batch_tokens: int, n
         while waiting:
             count = max(1, batch_tokens // len(requests[waiting[0]].ids))
             taken, waiting = waiting[:count], waiting[count:]
-            sequences = pad_sequence([torch.tensor(requests[index].ids) for index in taken], batch_first=True)
-            sequences = sequences.to(next(model.parameters()).device)
-            spans = [
-                range(len(ids) - choice_length, len(ids)) for ids, choice_length in (requests[index] for index in taken)
-            ]
+            batch = [requests[index] for index in taken]
+            sequences = pad_sequence([torch.tensor(request.ids) for request in batch], batch_first=True)
+            sequences = sequences.to(next(model.parameters()).device)  # (batch, time)
+            spans = [range(len(ids) - choice_length, len(ids)) for ids, choice_length in batch]  # of the choices
             row = torch.tensor([number for number, span in enumerate(spans) for _ in span])
             column = torch.tensor([place for span in spans for place in span])
             logits = model.project(model.decode(sequences[:, :-1])[row, column - 1]).float()

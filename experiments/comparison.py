@@ -40,7 +40,9 @@ def read_result(run_dir: Path) -> Result:
     if not rows or rows[-1]["step"] != rows[-1]["total_steps"]:
         raise RunError(f"{run_dir} has no finite validation at its last step")
     return Result(
-        *([row[key] for row in rows] for key in ("train/tokens", "speed/train_seconds", "validation/bits_per_byte"))
+        tokens=[row["train/tokens"] for row in rows],
+        seconds=[row["speed/train_seconds"] for row in rows],
+        bits_per_byte=[row["validation/bits_per_byte"] for row in rows],
     )
 
 

@@ -11,11 +11,18 @@ from training.advice import advice
 from training.optimizer import optimizer_entry
 from training.parallel import World
 from training.plan import make_plan
-from training.reporting.summary import describe_length, describe_seconds, describe_shape, describe_time
-from training.sizing import count_parameters, shape_for
+from training.reporting.summary import describe_corpus, describe_shape, describe_time
+from training.shapes import count_parameters
+from training.sizing import Budget, apply_size, flops_in_time, with_vocabulary
 from training.system import expected_memory, first_micro_batch_size, flops_per_token, unusable_gpu
 from training.system.compiling import choose_compilation, run_flops_for_compiling
-from training.system.speed import PUBLISHED_PEAKS, TYPICAL_UTILISATION, peak_flops_of_card, typical_flops_per_second
+from training.system.speed import (
+    PUBLISHED_PEAKS,
+    TYPICAL_UTILISATION,
+    describe_seconds,
+    peak_flops_of_card,
+    typical_flops_per_second,
+)
 
 PROCESS_BYTES = 500_000_000  # on the CPU: Python, torch and a window of text
 
@@ -35,10 +42,12 @@ def dry_run(config: Config, card: str | None = None) -> Iterator[str]:
     plan = None
     if missing := missing_downloads(without_unused_origin(config.data)):
         notice(f"{' and '.join(map(str, missing))} would be downloaded first, so the data is not checked.")
+        if config.model.size:
+            budget = Budget(flops_in_time(config, World(), flops_per_second), epoch_tokens=None)
+            config = with_vocabulary(config, budget)
+            config, _ = apply_size(config, budget, config.tokenizer.vocab_size)
+        config = config.model_copy(update={"model": config.model.resolved()})
         vocab_size, steps = config.tokenizer.vocab_size, config.fixed_steps or 0
-        size = config.model.parameter_count
-        model_config = shape_for(size, vocab_size, config.model) if size else config.model
-        config = config.model_copy(update={"model": model_config.resolved()})
     else:
         plan = make_plan(config, World(), write=False, flops_per_second=flops_per_second)
         for corpus in plan.splits.train:
@@ -50,9 +59,10 @@ def dry_run(config: Config, card: str | None = None) -> Iterator[str]:
 
     lines = {"parameters": f"{parameters:,}", "model": describe_shape(config.model), "vocabulary": f"{vocab_size:,}"}
     lines["batch"] = f"{config.batch_tokens:,} tokens per step, in {config.training.batch_size} sequences"
-    lines["tokens"] = f"{tokens:,} in {steps:,} steps" if steps else "unknown until the data is there"
     if plan:
-        lines |= describe_length(plan, parameters)
+        lines["corpus"] = describe_corpus(plan)
+    length = f"{tokens:,} in {steps:,} steps, {tokens / parameters:,.1f} tokens per parameter"
+    lines["tokens"] = length if steps else "unknown until the data is there"
     lines["FLOPs"] = f"{flops * tokens:.3g} ({flops:.3g} per token)"
     if card:
         mfu = TYPICAL_UTILISATION["other"]

@@ -24,12 +24,12 @@ def prepare(config: Config, show: int = 0, limit: int | None = None) -> Iterator
     """Describe the data, with `show` examples from each training corpus."""
     plan = plan_data(config)
     yield from describe_splits(plan.splits, plan.tokenizer, plan.config.model.seq_len, limit)
-    if show:
-        notice("Tokens between ⟦ and ⟧ count in the loss. Between « and » is text that only spells a control token.")
-    for corpus in plan.splits.train if show else ():
-        yield from (
-            f"\n{example}" for example in show_examples(corpus, plan.tokenizer, plan.config.model.seq_len, show)
-        )
+    if not show:
+        return
+    notice("Tokens between ⟦ and ⟧ count in the loss. Between « and » is text that only spells a control token.")
+    for corpus in plan.splits.train:
+        for example in show_examples(corpus, plan.tokenizer, plan.config.model.seq_len, show):
+            yield f"\n{example}"
 
 
 def clean(config: Config) -> Iterator[str]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from config import Config, ModelConfig
 from config.messages import markdown_table
-from training.sizing import count_parameters, shape_for
+from training.shapes import count_parameters, shape_for
 from training.system import flops_per_token
 
 

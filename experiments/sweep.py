@@ -99,14 +99,12 @@ def _ladder(
     varied: Sequence[str], checkpoints: dict[Variant, Checkpoint], results: dict[Variant, list[Result]]
 ) -> list[Rung]:
     """The rungs, if the sweep varies only `model.size`, with a length that grows with it."""
-    rungs = {
-        size: Rung(
-            *(size, checkpoint.config.model, checkpoint.manifest["vocab_size"], results[variant][0].tokens[-1]),
-            bits_per_byte=[result.bits_per_byte[-1] for result in results[variant]],
-        )
-        for variant, checkpoint in checkpoints.items()
-        if (size := checkpoint.config.model.parameter_count) and checkpoint.config.training.tokens_per_parameter
-    }
+    rungs = {}
+    for variant, checkpoint in checkpoints.items():
+        config, runs = checkpoint.config, results[variant]
+        if (size := config.model.parameter_count) and config.training.tokens_per_parameter:
+            scores = [result.bits_per_byte[-1] for result in runs]
+            rungs[size] = Rung(size, config.model, checkpoint.manifest["vocab_size"], runs[0].tokens[-1], scores)
     is_ladder = len(varied) == 1 and len({rung.flops for rung in rungs.values()}) > 1
     return list(rungs.values()) if is_ladder else []
 

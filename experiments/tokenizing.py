@@ -117,6 +117,7 @@ class _CorpusWriter:
         self.position: dict[str, Any] = {}  # after the last document that `_documents` gave
 
     def write(self) -> None:
+        """Tokenize the rest of the corpus."""
         listing, cores = self.listing, os.cpu_count() or 1
         groups = ((group, self.position) for group in in_groups(self._documents()))
         bar = tqdm(desc=listing["name"], initial=listing["tokens"], unit=" tokens", unit_scale=True, disable=None)

@@ -69,8 +69,10 @@ def generate(
     model: GPT, tokenizer: Tokenizer, prompts: Sequence[str], settings: GenerationConfig | None = None
 ) -> list[str]:
     """The continuation of each prompt, in one batch."""
+    if not prompts:
+        return []
     continuations = [""] * len(prompts)
     encoded = [tokenizer.encode_prompt(prompt) for prompt in prompts]
-    for index, text in stream_text(model, tokenizer, encoded, settings or GenerationConfig()) if prompts else ():
+    for index, text in stream_text(model, tokenizer, encoded, settings or GenerationConfig()):
         continuations[index] += text
     return continuations

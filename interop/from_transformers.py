@@ -122,9 +122,8 @@ def _read_model_config(config: dict[str, Any], source: Path) -> ModelConfig:
     try:
         return ModelConfig(**given, qk_norm=kind == "qwen3")
     except ValidationError as error:
-        raise UserError(
-            f"{source}: {SETTINGS[str(error.errors()[0]['loc'][0])]}: {error.errors()[0]['msg']}."
-        ) from None
+        problem = error.errors()[0]
+        raise UserError(f"{source}: {SETTINGS[str(problem['loc'][0])]}: {problem['msg']}.") from None
 
 
 def _read_tokenizer(folder: Path, config: dict[str, Any], generation: dict[str, Any]) -> Tokenizer:
@@ -161,10 +160,9 @@ def _read_tokenizer(folder: Path, config: dict[str, Any], generation: dict[str, 
 def _list_tensors(folder: Path) -> dict[str, tuple[Path, tuple[int, ...]]]:
     """Each tensor's file and shape."""
     index = _read_optional(folder / "model.safetensors.index.json")
+    names = index["weight_map"].values() if "weight_map" in index else ["model.safetensors"]
     listing: dict[str, tuple[Path, tuple[int, ...]]] = {}
-    for path in sorted(
-        {folder / Path(name).name for name in index.get("weight_map", {"": "model.safetensors"}).values()}
-    ):
+    for path in sorted({folder / Path(name).name for name in names}):
         try:
             with safe_open(path, "pt") as file:
                 listing |= {name: (path, tuple(file.get_slice(name).get_shape())) for name in file.keys()}  # noqa: SIM118

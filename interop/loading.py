@@ -20,7 +20,7 @@ def open_model(name: str | Path) -> StoredModel:
     path = Path(name).expanduser()
     if (path / "config.json").is_file():
         return open_transformers(path)
-    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(name)) and not path.parent.exists():
+    if looks_like_hub_name(str(name)):
         return open_transformers(_download(str(name)))
     problem = "holds no model" if path.exists() else "does not exist"
     raise UserError(
@@ -34,6 +34,11 @@ def load_model(
     """A model in evaluation mode, and its tokenizer. It is refused if `model/` now computes something else."""
     stored = open_model(name)
     return stored.build(device, allow_changed_model), stored.tokenizer
+
+
+def looks_like_hub_name(name: str) -> bool:
+    """Whether this is `owner/name`, with no folder called `owner` here."""
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not Path(name).parent.exists()
 
 
 def _download(name: str) -> Path:

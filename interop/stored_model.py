@@ -39,10 +39,15 @@ class StoredModel:
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
         """The model of a checkpoint."""
-        config, vocab_size = checkpoint.config, checkpoint.manifest["vocab_size"]
+        config = checkpoint.config
         is_theirs = ARCHITECTURE_FILE in checkpoint.manifest["files"]
         return cls(
-            *(config.model, vocab_size, checkpoint.tokenizer, config.generation, checkpoint.load_weights, checkpoint),
+            shape=config.model,
+            vocab_size=checkpoint.manifest["vocab_size"],
+            tokenizer=checkpoint.tokenizer,
+            generation=config.generation,
+            load_weights=checkpoint.load_weights,
+            checkpoint=checkpoint,
             name=str(checkpoint.path),
             probe=checkpoint.probe,
             shapes=checkpoint.shapes("model"),

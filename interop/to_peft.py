@@ -41,9 +41,6 @@ def write_adapter(stored: StoredModel, folder: Path, allow_changed_model: bool =
         weights["embedding.token_adapter.trainable_tokens_delta"] = merged.embedding.weight[ids]
     if "head.lora_B.weight" in weights and stock:  # whose vocabulary is not padded
         weights["head.lora_B.weight"] = weights["head.lora_B.weight"][: stored.vocab_size]
-    elif "head.lora_B.weight" in weights:  # our own source reads the head's weight, and would bypass an adapter there
-        del weights["head.lora_A.weight"], weights["head.lora_B.weight"]
-        weights["head.weight"], settings["modules_to_save"] = merged.head_weight, ["head"]
 
     weights = {f"base_model.model.{their_name(name)}": value.detach() for name, value in weights.items()}
     settings["target_modules"] = sorted({name.split(".")[-3] for name in weights if ".lora_A." in name})

@@ -33,9 +33,8 @@ class TransformersModel(GPT):
         self.blocks, self.norm = nn.ModuleList(), nn.Identity()  # type: ignore[assignment]
         self.has_plain_head = _inspect(self.network)
         # transformers has renamed this argument during version 5.
-        self._cache_name = (
-            "cache" if "cache" in inspect.signature(self.network.forward).parameters else "past_key_values"
-        )
+        arguments = inspect.signature(self.network.forward).parameters
+        self._cache_name = "cache" if "cache" in arguments else "past_key_values"
         self._recomputes = False
         self.register_state_dict_post_hook(_drop_tied_tensors)
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from config.section import Section
 from training.plan import Plan
-from training.sizing import count_parameters
+from training.shapes import size_of
 
 MANY_EPOCHS = 8
 LEAST_MUON_LR = 0.002
-ONLY_FOR_MUON = ("embedding_multiple", "head_multiple", "norm_multiple", "momentum")
+ONLY_FOR_MUON = ("embedding_multiple", "head_multiple", "norm_multiple", "momentum", "muon_update")
 SCHEDULES_THAT_USE = {
     "decay_share": {"wsd"},
     "final_share": {"wsd", "cosine"},
@@ -42,11 +42,11 @@ def _waste(plan: Plan) -> Iterator[str]:
             "Leave the setting out, or set optimizer.name to adamw."
         )
     if size := config.model.parameter_count:
-        parameters = count_parameters(config.model, plan.vocab_size)
+        parameters = size_of(config.model, plan.vocab_size)
         if not 0.8 < parameters / size < 1.25:
             yield (
-                f"the model has {parameters:,} parameters, and not the {config.model.size} of model.size, which only "
-                "fills in unset keys. Unset the other model settings, or change the vocabulary."
+                f"the model has about {parameters:,} parameters, and not the {config.model.size} of model.size, which "
+                "only fills in unset keys. Unset the other model settings, or change the vocabulary."
             )
 
 

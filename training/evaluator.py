@@ -1,11 +1,13 @@
 """Evaluation during a run: validation, tasks and samples. All ranks take part, as FSDP needs."""
 
 from itertools import islice
+from typing import cast
 
 from data import OrderedBatches, Tally
 from evaluation import evaluating, load_tasks, score_corpus, score_task, summarise
 from generation import Chat, generate
 from model import GPT
+from tokenizer import Conversation
 from training.plan import Plan
 from training.sharding import root_gathered
 from training.step import TrainStep
@@ -70,6 +72,7 @@ def _sample_prompts(plan: Plan) -> list[str]:
         return prompts
     if prompts != [""]:
         return [prompt for prompt in prompts if prompt]
-    chats = (chat for chat in plan.splits.validation[0].documents(Tally()) if not isinstance(chat, str))
-    questions = ([turn.content for turn in chat if turn.role == "user"][:1] for chat in islice(chats, CHAT_SAMPLES))
-    return [question for first in questions for question in first]
+    questions: list[str] = []
+    for chat in islice(plan.splits.validation[0].documents(Tally()), CHAT_SAMPLES):
+        questions += [turn.content for turn in cast(Conversation, chat) if turn.role == "user"][:1]
+    return questions

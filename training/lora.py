@@ -24,8 +24,12 @@ def add_adapters(model: nn.Module, config: LoraConfig, token_ids: Sequence[int] 
     can read and write tokens that pretraining never showed it.
     """
     peft = import_extra("peft", "LoRA")
-    network = model.network if isinstance(model, TransformersModel) else model
-    targets = _their_targets(network, config, peft) if isinstance(model, TransformersModel) else config.targets
+    is_theirs = isinstance(model, TransformersModel)
+    network: Any = model.network if is_theirs else model
+    targets: list[str] = _their_targets(network, config, peft) if is_theirs else [*config.targets]
+    learns_tokens = bool(token_ids) and isinstance(model, GPT) and not is_theirs
+    if learns_tokens and network.head is not None:
+        targets.append("head")
     layers = [layer for name, layer in network.named_modules() if name.rpartition(".")[2] in targets]
     transposed = [layer for layer in layers if type(layer).__name__ == "Conv1D"]  # GPT-2's weights are (in, out)
     settings = peft.LoraConfig(
@@ -38,10 +42,8 @@ def add_adapters(model: nn.Module, config: LoraConfig, token_ids: Sequence[int] 
     peft.inject_adapter_in_model(settings, network)
     for layer in transposed:  # a mark in the checkpoint, since a square weight's shape does not tell
         layer.register_buffer("lora_transposed", torch.ones(1))
-    if token_ids and isinstance(model, GPT) and not isinstance(model, TransformersModel):
-        register_parametrization(model.embedding, "weight", TokenRows(token_ids, model.embedding.weight))
-        if model.head is not None:
-            register_parametrization(model.head, "weight", HeadAdapter(config, model.head.weight))
+    if learns_tokens:
+        register_parametrization(network.embedding, "weight", TokenRows(token_ids, network.embedding.weight))
 
 
 def chat_token_ids(tokenizer: Tokenizer) -> list[int]:
@@ -69,21 +71,6 @@ class TokenRows(nn.Module):
     def forward(self, table: Tensor) -> Tensor:
         """(vocabulary, width) -> the same"""
         return table.index_add(0, self.lora_ids, self.lora_rows)
-
-
-class HeadAdapter(nn.Module):
-    """LoRA on the head. peft's would be bypassed, since `GPT.project` reads the head's weight without calling it."""
-
-    def __init__(self, config: LoraConfig, head: Tensor) -> None:
-        super().__init__()
-        self.scale = config.alpha / config.rank
-        self.lora_A = nn.Linear(head.size(1), config.rank, bias=False, device=head.device)
-        self.lora_B = nn.Linear(config.rank, head.size(0), bias=False, device=head.device)
-        nn.init.zeros_(self.lora_B.weight)
-
-    def forward(self, head: Tensor) -> Tensor:
-        """(vocabulary, width) -> the same"""
-        return head + self.scale * (self.lora_B.weight @ self.lora_A.weight)
 
 
 def _their_targets(network: Any, config: LoraConfig, peft: Any) -> list[str]:

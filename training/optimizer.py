@@ -47,7 +47,7 @@ def muon_defaults(config: Config, total_steps: int) -> dict[str, Any]:
         "weight_decay": 0.1,
         "warmup_steps": max(2, total_steps // 100),
     }
-    if config.training.init_from:  # trained embeddings and norms may have any scale, so they get the head's caution
+    if config.training.init_from:  # trained embeddings and norms may have any scale, so they get the head's low rate
         defaults |= {"lr": 0.05 * length * FINE_TUNING_FACTOR, "embedding_multiple": head, "norm_multiple": head}
     return defaults
 

@@ -13,29 +13,20 @@ from typing import Any
 
 from checkpoint import Checkpoint, RunFolder, find_checkpoint
 from config import Config, TrainingConfig, UserError, notice
-from data import Corpus, Splits, without_unused_origin
+from data import Splits, without_unused_origin
 from interop import StoredModel, open_model
-from model import choose_precision
 from tokenizer import Tokenizer
 from training.compatibility import check_same_run, inherit_model_config, settings_to_match
 from training.optimizer import optimizer_entry, resolve_optimizer, with_defaults
-from training.parallel import World, local_rank
-from training.sizing import (
-    Budget,
-    choose_size,
-    count_parameters,
-    most_tokens,
-    shape_for,
-    size_automatically,
-    vocabulary_for,
-)
-from training.system.speed import flops_per_token, typical_flops_per_second
+from training.parallel import World
+from training.shapes import count_parameters
+from training.sizing import Budget, apply_size, flops_in_time, most_tokens, with_vocabulary
+from training.system.speed import flops_per_token
 from training.training_data import TrainingData, open_data
 from training.vocabulary import check_same_tokenizer, find_tokenizer, has_tokenizer
 
 OpenData = Callable[[Checkpoint | None], TrainingData]
 VALIDATIONS, LEAST_VALIDATION_INTERVAL = 8, 5  # so that even a short run draws a curve
-BYTES_PER_TOKEN = 4
 
 
 @dataclass(frozen=True)
@@ -72,7 +63,7 @@ class Plan:
     @cached_property
     def epoch_tokens(self) -> int | None:
         """About how many tokens the run can read before any repeats. None where that is not known."""
-        return _epoch_tokens(self.splits, self.tokenizer)
+        return self.splits.tokens_before_repeat(self.tokenizer)
 
     @property
     def lr_is_given(self) -> bool:
@@ -100,7 +91,7 @@ def make_plan(
     if own_checkpoint is None or own_checkpoint.config.data.validation is None:
         config = _for_own_data(config)
     open_run_data = partial(open_data, config, world, documents, write)
-    flops = _flops_in_time(config, world, flops_per_second)
+    flops = flops_in_time(config, world, flops_per_second)
     if own_checkpoint:
         plan = _resume(config, own_checkpoint, open_run_data)
     elif config.training.resume_from:
@@ -123,18 +114,14 @@ def _for_own_data(config: Config) -> Config:
 def _start_fresh(config: Config, open_run_data: OpenData, world: World, write: bool, flops: float | None) -> Plan:
     given, data = settings_to_match(config), open_run_data(None)
     tokenizer_was_given = world.on_main(lambda: has_tokenizer(config, data))
-    if config.model.size and not tokenizer_was_given and "vocab_size" not in config.tokenizer.model_fields_set:
-        config = config.model_copy(deep=True)
-        size = config.model.parameter_count or choose_size(config, Budget(flops, _epoch_tokens(data.splits)), None)
-        config.tokenizer.vocab_size = vocabulary_for(size)
+    if config.model.size and not tokenizer_was_given:
+        config = with_vocabulary(config, Budget(flops, data.splits.tokens_before_repeat()))
     tokenizer = world.on_main(lambda: find_tokenizer(config, data, write), long_wait=True)
 
     reasons: list[str] = []
-    if count := config.model.parameter_count:
-        config = config.model_copy(update={"model": shape_for(count, tokenizer.vocab_size, config.model)})
-    elif config.model.size == "auto":
-        budget = Budget(flops, _epoch_tokens(data.splits, tokenizer))
-        config, reasons = size_automatically(config, budget, tokenizer.vocab_size)
+    if config.model.size:
+        budget = Budget(flops, data.splits.tokens_before_repeat(tokenizer))
+        config, reasons = apply_size(config, budget, tokenizer.vocab_size)
     config = config.model_copy(update={"model": config.model.resolved()})
     return Plan(
         config, given, data, tokenizer, tokenizer.vocab_size, reasons=reasons, tokenizer_was_given=tokenizer_was_given
@@ -185,7 +172,7 @@ def _continuing(
 ) -> Plan:
     """What was chosen for the checkpoint's run stays, whatever its length or the rule for it is now."""
     config.optimizer = with_defaults(config.optimizer, checkpoint.config.optimizer.model_dump())
-    if config.model.size == "auto" and "batch_size" not in config.training.model_fields_set:
+    if config.model.size and "batch_size" not in config.training.model_fields_set:
         config.training = config.training.model_copy(update={"batch_size": checkpoint.config.training.batch_size})
     base = StoredModel.from_checkpoint(checkpoint)
     return Plan(
@@ -207,13 +194,14 @@ def _with_length(plan: Plan, flops: float | None, time_step: Callable[[Plan], fl
         tokens = math.ceil(training.tokens_per_parameter * count_parameters(config.model, plan.vocab_size))
         return _with_steps(plan, math.ceil(tokens / config.batch_tokens))
 
-    most_steps = most_tokens(config, plan.epoch_tokens) / config.batch_tokens
-    steps = (flops or 0) / flops_per_token(config.model, plan.vocab_size) / config.batch_tokens
-    if time_step:
-        steps = (
-            60 * (training.max_minutes or 0) / time_step(_with_steps(plan, max(1, int(min(round(steps), most_steps)))))
-        )
-    return _with_steps(plan, max(1, int(min(round(steps), most_steps))))
+    def with_at_most(steps: float) -> Plan:
+        most_steps = most_tokens(config, plan.epoch_tokens) / config.batch_tokens
+        return _with_steps(plan, max(1, int(min(round(steps), most_steps))))
+
+    guessed = with_at_most((flops or 0) / flops_per_token(config.model, plan.vocab_size) / config.batch_tokens)
+    if time_step is None:
+        return guessed
+    return with_at_most(60 * (training.max_minutes or 0) / time_step(guessed))
 
 
 def _with_steps(plan: Plan, total_steps: int) -> Plan:
@@ -229,29 +217,3 @@ def _with_steps(plan: Plan, total_steps: int) -> Plan:
 
 def _same_length(one: TrainingConfig, other: TrainingConfig) -> bool:
     return (one.max_minutes, one.tokens_per_parameter) == (other.max_minutes, other.tokens_per_parameter)
-
-
-def _flops_in_time(config: Config, world: World, flops_per_second: float | None) -> float | None:
-    """Roughly the arithmetic that fits into `training.max_minutes`."""
-    if not config.training.max_minutes:
-        return None
-    if flops_per_second is None:
-        precision = choose_precision(config.runtime, local_rank())
-        flops_per_second = world.size * world.on_main(lambda: typical_flops_per_second(precision))
-    return 60 * config.training.max_minutes * flops_per_second
-
-
-def _epoch_tokens(splits: Splits, tokenizer: Tokenizer | None = None) -> int | None:
-    """In a mixture, the source that repeats first decides. Without a tokenizer, it is a guess from the bytes."""
-
-    def size(corpus: Corpus) -> int:
-        return sum(source.size or 0 for source in corpus.sources)
-
-    if not (sized := [corpus for corpus in splits.train if corpus.has_size]):
-        return None
-    first = min(sized, key=lambda corpus: size(corpus) / corpus.weight)
-    try:
-        tokens = Splits([first], []).estimate_tokens(tokenizer) if tokenizer else size(first) // BYTES_PER_TOKEN
-    except UserError:  # a bad record is reported when the run reaches it, after a checkpoint
-        return None
-    return round(tokens * sum(corpus.weight for corpus in splits.train) / first.weight)

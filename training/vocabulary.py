@@ -1,7 +1,6 @@
 """Which tokenizer a run uses."""
 
 import json
-import re
 from pathlib import Path
 
 from filelock import FileLock
@@ -10,6 +9,7 @@ from checkpoint import Checkpoint, RunFolder, write_atomically
 from checkpoint.run_folder import TOKENIZER_NOTE
 from config import Config, TokenizerConfig, UserError, notice, read_json
 from interop import StoredModel
+from interop.loading import looks_like_hub_name
 from tokenizer import Tokenizer, adopt_tokenizer, train_tokenizer
 from tokenizer.learning import end_of_text_names, locate_tokenizer
 from training.compatibility import REMEDY
@@ -51,7 +51,7 @@ def find_tokenizer(config: Config, data: TrainingData, write: bool) -> Tokenizer
         return _tokenizer_of_run_folder(config, data, write)
     if path.exists():
         return adopt_tokenizer(path, settings.special_tokens)
-    _point_out_hub_prefix(str(settings.file), path)
+    _point_out_hub_prefix(str(settings.file))
     if not write:
         return _train(data, settings)
     # Runs that start together, as in a job array, must all get the one tokenizer that ends up in the file.
@@ -64,11 +64,11 @@ def find_tokenizer(config: Config, data: TrainingData, write: bool) -> Tokenizer
         return tokenizer
 
 
-def _point_out_hub_prefix(file: str, path: Path) -> None:
+def _point_out_hub_prefix(file: str) -> None:
     """A Hub name without `hf:` would be taken for the place to save a new tokenizer."""
     if file.lower().endswith(".json"):
         return
-    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", file) and not path.parent.exists():
+    if looks_like_hub_name(file):
         raise UserError(
             f"tokenizer.file is {file}, and there is no such file. For the tokenizer on the Hub, write hf:{file}. "
             "To train a new one and save it there, end the name in .json."

@@ -67,11 +67,8 @@ class TokenFile(FileSource):
     def _check_bare_file(self) -> None:
         """Without a header, the ids are uint16. Refuse what is clearly something else."""
         head = self.file.head
-        if (
-            self.file.encoding == "utf-8"
-            and not self.file.has_control_characters
-            and "\ufffd" not in self.file.head_text[:-1]
-        ):
+        decodes = self.file.encoding == "utf-8" and "\ufffd" not in self.file.head_text[:-1]
+        if decodes and not self.file.has_control_characters:
             problem = "holds text, not token ids. Give it the ending of its format" if head else "is empty"
             raise UserError(f"{self.name} {problem}.")
         if self.file.size % 2:

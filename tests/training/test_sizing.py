@@ -10,7 +10,8 @@ from fixtures import assert_same_run, prose, series, write_jsonl
 from config import ModelConfig, UserError, get_config
 from experiments.dry_run import dry_run
 from training import Trainer, timing, train_model
-from training.sizing import Budget, count_parameters, shape_for, size_automatically
+from training.shapes import count_parameters, shape_for
+from training.sizing import Budget, apply_size
 from training.system import flops_per_token
 
 
@@ -25,16 +26,10 @@ def test_a_size_gives_a_shape_of_that_size_and_of_usual_proportions(size, vocab_
 
 def test_a_size_keeps_the_keys_that_are_set():
     shape = shape_for(124_000_000, 30_000, ModelConfig(n_layers=24, q_head=10, tie_embeddings=True))
-    assert (shape.n_layers, shape.q_head) == (24, 10) and count_parameters(shape, 30_000) == pytest.approx(
-        124e6, rel=0.08
-    )
-    assert [ModelConfig(size=size).parameter_count for size in ("1.5B", "124m", "300K", 7, "auto")] == [
-        1.5e9,
-        124e6,
-        3e5,
-        7,
-        None,
-    ]
+    assert (shape.n_layers, shape.q_head) == (24, 10)
+    assert count_parameters(shape, 30_000) == pytest.approx(124e6, rel=0.08)
+    counts = {"1.5B": 1.5e9, "124m": 124e6, "300K": 3e5, 7: 7, "auto": None}
+    assert {size: ModelConfig(size=size).parameter_count for size in counts} == counts
     with pytest.raises(UserError, match="model.size"):
         get_config("auto", ["model.size=large"])
 
@@ -42,9 +37,25 @@ def test_a_size_keeps_the_keys_that_are_set():
 def test_auto_lands_near_nanochats_depth_12_with_its_compute():
     theirs = ModelConfig(seq_len=2048, d_model=768, n_layers=12, q_head=6, kv_head=6, d_ff=2048)
     budget = Budget(flops=1.3e9 * flops_per_token(theirs, 32_768), epoch_tokens=None)
-    config, _ = size_automatically(get_config("auto"), budget, 32_768)
+    config, _ = apply_size(get_config("auto"), budget, 32_768)
     assert count_parameters(config.model, 32_768) == pytest.approx(count_parameters(theirs, 32_768), rel=0.2)
     assert config.batch_tokens == 2**19
+
+
+def test_a_given_size_gets_a_batch_for_its_length_and_keeps_the_context():
+    config = get_config("auto", ["model.size=124M", "training.tokens_per_parameter=10"])
+    config, _ = apply_size(config, Budget(flops=None, epoch_tokens=None), 32_768)
+    assert (config.batch_tokens, config.model.seq_len) == (2**19, ModelConfig().seq_len)
+
+
+def test_a_batch_that_followed_from_a_size_stays_on_a_resume(configure):
+    settings = {"model": {"size": "40K", "seq_len": 32}, "training": {"tokens_per_parameter": 0.02}}
+    straight, broken = configure("a", **settings), configure("b", **settings)
+    train_model(straight)
+    Trainer(broken, stop_at=2).fit()
+    (resumed := Trainer(broken)).fit()
+    assert resumed.config.training.batch_size == 4
+    assert_same_run(straight, broken)
 
 
 def test_tokens_per_parameter_gives_the_length(configure):
@@ -82,11 +93,18 @@ def test_the_dry_run_gives_epochs_and_time_also_for_another_card(configure, toke
     lines = dict(line.split(maxsplit=1) for line in dry_run(configure(training__max_tokens=10**12), card="8xH100"))
     epoch = sum(len(tokenizer.encode(text)) + 2 for text in prose(60))
     assert int(lines["corpus"].split()[1].replace(",", "")) == pytest.approx(epoch, rel=0.01)
-    assert "tokens per parameter" in lines["length"] and "memorise" in lines["Warning:"]
+    assert "tokens per parameter" in lines["tokens"] and "memorise" in lines["Warning:"]
     seconds = float(lines["FLOPs"].split()[0]) / (8 * 989e12 * 0.4)
     assert lines["time"].startswith(f"roughly {seconds:.0f} seconds on 8xH100: an estimate")
     with pytest.raises(UserError, match="T4"):
         list(dry_run(configure(), card="abacus"))
+
+
+def test_the_dry_run_sizes_a_run_whose_data_is_still_to_be_downloaded(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = get_config("openweb", ['model={"size": "auto"}', "training.max_minutes=60"])
+    lines = dict(line.split(maxsplit=1) for line in dry_run(config, card="H100"))
+    assert "width 768" in lines["model"] and lines["batch"].startswith("524,288")
 
 
 @pytest.mark.parametrize(
@@ -98,6 +116,8 @@ def test_the_dry_run_gives_epochs_and_time_also_for_another_card(configure, toke
         ({"optimizer__name": "adamw", "optimizer__momentum": 0.5}, "optimizer.momentum has no effect"),
         ({"optimizer__drop_at": [0.5]}, "optimizer.drop_at has no effect"),
         ({"model__size": "9M"}, "not the 9M of model.size"),
+        ({"model": {"size": "40K", "seq_len": 32, "variant": "speedrun"}}, None),
+        ({"optimizer__name": "adamw", "optimizer__muon_update": "original"}, "optimizer.muon_update has no effect"),
         ({"optimizer__name": "adamw", "optimizer__lr": 3.0}, "worse than an untrained"),
         ({}, None),
     ],

@@ -41,6 +41,11 @@ def _keep_lines(path: Path, keep: Callable[[str], bool]) -> None:
     write_atomically(path, "".join(filter(keep, whole_lines(path))))
 
 
+def timestamp() -> str:
+    """The time now, as the logs write it."""
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
 def append_line(path: Path, line: str) -> None:
     """Add a line to a log."""
     try:
@@ -77,18 +82,15 @@ class LossLog(Callback):
 
     def on_log(self, trainer: Trainer, metrics: Metrics) -> None:
         """Append a row with the training loss."""
-        append_line(
-            self.path, f"{datetime.now(UTC).isoformat(timespec='seconds')}\t{metrics.step}\t{metrics.loss:.6f}\t"
-        )
+        append_line(self.path, f"{timestamp()}\t{metrics.step}\t{metrics.loss:.6f}\t")
 
     def on_validation(self, trainer: Trainer, metrics: Metrics) -> None:
         """Fill in the validation loss of this step's row."""
-        *earlier, last = whole_lines(self.path)
-        if last.split("\t")[1] != str(metrics.step):
-            earlier, last = [*earlier, last], f"{datetime.now(UTC).isoformat(timespec='seconds')}\t{metrics.step}\t\t"
-        write_atomically(
-            self.path, "".join(earlier) + last.rpartition("\t")[0] + f"\t{metrics['validation/loss']:.6f}\n"
-        )
+        lines = whole_lines(self.path)
+        if lines[-1].split("\t")[1] != str(metrics.step):
+            lines.append(f"{timestamp()}\t{metrics.step}\t\t")
+        lines[-1] = lines[-1].rpartition("\t")[0] + f"\t{metrics['validation/loss']:.6f}\n"
+        write_atomically(self.path, "".join(lines))
 
 
 class TensorBoard(Callback):
@@ -129,5 +131,6 @@ def _wrapped(text: str) -> str:
 
 def as_code(text: str) -> str:
     """TensorBoard renders Markdown, and shows only a code block as it is."""
-    fence = "`" * max([2, *map(len, re.findall("`+", text))]) + "`"
+    longest_run = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * max(3, longest_run + 1)
     return f"{fence}\n{printable(text)}\n{fence}"

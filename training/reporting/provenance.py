@@ -5,7 +5,6 @@ import json
 import platform
 import subprocess
 import sys
-from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import torch
 
 from checkpoint import write_atomically
 from training.plan import Plan
-from training.reporting.logs import append_line
+from training.reporting.logs import append_line, timestamp
 
 ROOT = Path(__file__).parents[2]
 LIBRARIES = ("firstlight", "numpy", "tokenizers", "safetensors", "pydantic", "tensorboard", "datasets", "peft")
@@ -48,9 +47,8 @@ def _git(*arguments: str) -> str | None:
     if not (ROOT / ".git").exists():
         return None
     try:
-        return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, check=True).stdout.decode(
-            errors="replace"
-        )
+        output = subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, check=True).stdout
+        return output.decode(errors="replace")
     except (OSError, subprocess.CalledProcessError):
         return None
 
@@ -67,7 +65,7 @@ def record_start(folder: Path, plan: Plan, step: int) -> None:
     commit = _git("rev-parse", "HEAD")
     versions = {"python": platform.python_version(), "torch": torch.__version__}  # its metadata may omit the build
     record = {
-        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "time": timestamp(),
         "step": step,
         "command": sys.argv,
         "code": code_hash(),

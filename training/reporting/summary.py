@@ -11,8 +11,8 @@ from training.advice import advice
 from training.plan import Plan
 from training.sizing import most_tokens
 from training.system import rough_seconds, unusable_gpu
-from training.system.machine import DAY
 from training.system.memory import training_attention_kernel
+from training.system.speed import DAY, describe_seconds
 
 if TYPE_CHECKING:
     from training.trainer import Trainer
@@ -25,6 +25,8 @@ def summarise(trainer: Trainer) -> str:
     trainable = sum(parameter.numel() for parameter in train_step.parameters)
     ranks = f", {trainer.world.size} ranks under {config.runtime.strategy}" if trainer.world.size > 1 else ""
     kernel, _ = training_attention_kernel(config, trainer.precision)
+    seconds = rough_seconds(plan.total_tokens * trainer.flops_per_token, trainer.precision, trainer.world.size)
+    steps = f"about {plan.total_steps:,} steps" if plan.epochs else f"{plan.total_steps:,} steps"
     lines = {
         "parameters": f"{total:,} total, {trainable:,} trainable",
         "model": describe_shape(config.model),
@@ -34,10 +36,9 @@ def summarise(trainer: Trainer) -> str:
         "attention": f"{kernel} kernel",
         "batch": f"{config.batch_tokens:,} tokens per step, in {config.training.batch_size} sequences",
         "micro-batch": f"{train_step.micro_batch_size} sequences, {train_step.grad_accum_steps} per step and rank",
-        **describe_length(plan, total),
-        "time": describe_time(
-            plan, rough_seconds(plan.total_tokens * trainer.flops_per_token, trainer.precision, trainer.world.size)
-        ),
+        "corpus": describe_corpus(plan),
+        "length": f"{steps}, {plan.total_tokens:,} tokens, {plan.total_tokens / total:,.1f} tokens per parameter",
+        "time": describe_time(plan, seconds),
         "compile": f"{'yes' if train_step.compiler.enabled else 'no'} ({train_step.compiler.reason})",
         "tensorboard": tensorboard_command(trainer),
     }
@@ -53,14 +54,11 @@ def describe_shape(model: ModelConfig) -> str:
     )
 
 
-def describe_length(plan: Plan, parameters: int) -> dict[str, str]:
-    """The summary's lines on the corpus and on how much of it the run reads."""
-    tokens, about = plan.total_tokens, "about " if plan.epochs else ""
-    corpus = "of unknown size"
-    if plan.epoch_tokens:
-        corpus = f"about {plan.epoch_tokens:,} tokens, so {plan.epochs or tokens / plan.epoch_tokens:,.2f} epochs"
-    length = f"{about}{plan.total_steps:,} steps, {tokens:,} tokens, {tokens / parameters:,.1f} tokens per parameter"
-    return {"corpus": corpus, "length": length}
+def describe_corpus(plan: Plan) -> str:
+    """The size of the corpus, and how often the run reads it."""
+    if not plan.epoch_tokens:
+        return "of unknown size"
+    return f"about {plan.epoch_tokens:,} tokens, so {plan.epochs or plan.total_tokens / plan.epoch_tokens:,.2f} epochs"
 
 
 def describe_time(plan: Plan | None, seconds: float) -> str:
@@ -70,14 +68,6 @@ def describe_time(plan: Plan | None, seconds: float) -> str:
             return f"under {minutes:g} minutes of training, since the data runs out first"
         return f"about {minutes:g} minutes of training, as training.max_minutes says"
     return f"roughly {describe_seconds(seconds)} of training (an estimate)"
-
-
-def describe_seconds(seconds: float) -> str:
-    """A duration in the unit that suits it."""
-    for unit, length in (("days", DAY), ("hours", 3600), ("minutes", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:,.1f} {unit}"
-    return f"{seconds:.0f} seconds"
 
 
 def _speed_warnings(trainer: Trainer, kernel: str) -> Iterator[str]:
@@ -92,7 +82,7 @@ def _speed_warnings(trainer: Trainer, kernel: str) -> Iterator[str]:
         )
     flops = (trainer.total_steps - trainer.step) * config.batch_tokens * trainer.flops_per_token
     if (seconds := rough_seconds(flops, trainer.precision, trainer.world.size)) > DAY:
-        yield f"This run will take roughly {seconds / DAY:,.1f} days on {device}. It can be stopped and resumed."
+        yield f"This run will take roughly {describe_seconds(seconds)} on {device}. It can be stopped and resumed."
 
 
 def tensorboard_command(trainer: Trainer) -> str:

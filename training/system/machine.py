@@ -11,9 +11,8 @@ from config import Config, UserError, notice
 from data import missing_downloads, without_unused_origin
 from model import Precision
 from training.system.memory import SMALLER_MODEL, STATE, expected_memory, total_memory
-from training.system.speed import flops_per_token, rough_seconds
+from training.system.speed import DAY, describe_seconds, flops_per_token, rough_seconds
 
-DAY = 24 * 3600
 LONG_CPU_RUN_SECONDS = 3600
 LONG_CONTEXT, LONGEST_SEQUENCE_SECONDS = 2**16, 600
 BATCH_BYTES_PER_TOKEN = 48  # inputs and targets as int64, for the batch in use and two that are ready
@@ -34,13 +33,14 @@ def check_machine(
     misses_gpu = precision.device.type == "cpu" and config.runtime.device == "auto" and unusable_gpu()
     if misses_gpu and (seconds := rough_seconds(flops, precision, ranks)) > LONG_CPU_RUN_SECONDS:
         raise UserError(
-            f"{unusable_gpu()}\nOn the CPU, this run would take roughly {seconds / 3600:,.0f} hour(s). "
+            f"{unusable_gpu()}\nOn the CPU, this run would take roughly {describe_seconds(seconds)}. "
             "To run it there anyway, set runtime.device to cpu."
         )
     # The summary says this too, but only after the download.
-    if missing_downloads(without_unused_origin(config.data)) and rough_seconds(flops, precision, ranks) > DAY:
-        days = rough_seconds(flops, precision, ranks) / DAY
-        notice(f"After the download, this run will take roughly {days:,.0f} days or more on {precision.device}.")
+    if missing_downloads(without_unused_origin(config.data)):
+        seconds = rough_seconds(flops, precision, ranks)
+        if seconds > DAY:
+            notice(f"After the download, this run will take {describe_seconds(seconds)} or more on {precision.device}.")
 
 
 @cache
@@ -85,7 +85,7 @@ def _check_context_length(config: Config, precision: Precision) -> None:
         seconds = rough_seconds(seq_len * flops_per_token(config.model, 0), precision, ranks=1)
         if seconds > LONGEST_SEQUENCE_SECONDS:
             raise UserError(
-                f"model.seq_len is {seq_len:,}, so one sequence alone would take roughly {seconds / 60:,.0f} minutes "
+                f"model.seq_len is {seq_len:,}, so one sequence alone would take roughly {describe_seconds(seconds)} "
                 f"on {precision.device}. Lower it."
             )
 

@@ -31,6 +31,7 @@ PUBLISHED_PEAKS = {
     "RTX 3090": 71,
 }
 TYPICAL_UTILISATION = {"cpu": 0.6, "other": 0.4}
+DAY = 24 * 3600
 
 
 def matrix_parameters(model_config: ModelConfig) -> int:
@@ -54,6 +55,14 @@ def typical_flops_per_second(precision: Precision) -> float:
 def rough_seconds(flops: float, precision: Precision, ranks: int) -> float:
     """How long this much training takes at the typical speed."""
     return flops / (typical_flops_per_second(precision) * ranks)
+
+
+def describe_seconds(seconds: float) -> str:
+    """A duration in the unit that suits it."""
+    for unit, length in (("days", DAY), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds:.0f} seconds"
 
 
 def peak_flops_of_card(name: str) -> float | None:
