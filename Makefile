@@ -14,7 +14,7 @@ test: venv-dev
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
-# Downloads SmolLM2, and needs llama.cpp's programs on the PATH.
+# Downloads SmolLM2 and GPT-2, and needs llama.cpp's programs on the PATH.
 test-interop: venv-dev
 	$(BIN)/pytest -q -m interop
 

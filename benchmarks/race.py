@@ -21,11 +21,9 @@ from config import Config, UserError, get_config, given_settings
 from config.model import Ingredient
 from experiments.comparison import Result
 from experiments.sweep import run_one
-from model import build_model
 from training.optimizer import resolve_optimizer
 from training.parallel import World
 from training.plan import make_plan
-from training.reporting import read_metrics
 from training.system import keep_freed_memory
 
 SPEEDRUN = "model.variant=speedrun"
@@ -154,17 +152,16 @@ def ingredients(runs: Runs, lengths: list[str]) -> str:
     """The speedrun variant, whole and without each of its additions."""
     changes = {"speedrun": [SPEEDRUN]}
     changes |= {f"without {name}": [SPEEDRUN, f'model.leave_out=["{name}"]'] for name in get_args(Ingredient)}
+    scores = {
+        name: [runs.ours(length, name, overrides).bits_per_byte[-1] for length in lengths]
+        for name, overrides in changes.items()
+    }
+    costs = race_clock.costs(runs.config("short", "clock", []), changes)
     rows = []
-    for length in lengths:
-        whole = runs.ours(length, "speedrun", [SPEEDRUN]).bits_per_byte[-1]
-        for name, overrides in changes.items():
-            config, result = runs.config(length, name, overrides), runs.ours(length, name, overrides)
-            parameters = sum(map(torch.numel, build_model(config.model, config.tokenizer.vocab_size).parameters()))
-            memory = max(row.get("memory/bytes", 0) for row in read_metrics(Path(config.run_dir)))
-            score = result.bits_per_byte[-1]
-            costs = (f"{parameters:,}", f"{memory / 1e9:.2f} GB", f"{result.tokens_per_second:,.0f}")
-            rows.append((length, name, f"{score:.4f}", f"{score - whole:+.4f}", *costs))
-    return table(("Race", "Model", "Bits per byte", "Difference", "Parameters", "Memory", "Tokens/s"), rows)
+    for name, own in scores.items():
+        cells = [f"{score:.4f} ({score - whole:+.4f})" for score, whole in zip(own, scores["speedrun"], strict=True)]
+        rows.append((name, *cells, *costs[name]))
+    return table(("Model", *(f"The {length} race" for length in lengths), "Parameters", "Memory", "Step time"), rows)
 
 
 def check_learning_rates(runs: Runs, lengths: list[str]) -> str:

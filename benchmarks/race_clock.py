@@ -7,8 +7,9 @@ from statistics import mean, median
 
 from benchmarks.setting import table, with_spread
 from benchmarks.speed import EAGER, NANOCHAT, OURS, SPEEDRUN, contest, format_contest
-from config import Config
+from config import Config, get_config, given_settings
 from experiments.comparison import Result
+from training.shapes import count_parameters
 
 ROUNDS, STEPS = 7, 8
 SHORTENED = "speedrun, shortened"
@@ -35,6 +36,18 @@ def report(config: Config, races: Races, batch_sizes: dict[str, int], nanochat: 
         speeds[length] = {name: [each["speed"] for each in reports[contestants[name]][1:]] for name in race}
     draw(races, speeds, plot)
     return f"{format_contest(config, reports)}\n\n{format_seconds(races, speeds)}\n\nThe plot is {plot}."
+
+
+def costs(config: Config, changes: dict[str, list[str]]) -> dict[str, tuple[str, str, str]]:
+    """For each set of overrides: the parameters, the peak memory, and the time of a step over the first set's."""
+    overrides = {f"{SPEEDRUN}, {name}": change for name, change in changes.items()}
+    reports = list(contest(config, list(overrides), ROUNDS, STEPS, overrides=overrides).values())
+    cells = {}
+    for (name, change), own in zip(changes.items(), reports, strict=True):
+        parameters = count_parameters(get_config(given_settings(config), change).model, config.tokenizer.vocab_size)
+        ratios = [first["speed"] / each["speed"] for first, each in zip(reports[0][1:], own[1:], strict=True)]
+        cells[name] = (f"{parameters:,}", f"{own[-1]['memory'] / 1e9:.2f} GB", with_spread(ratios))
+    return cells
 
 
 def format_seconds(races: Races, speeds: Speeds) -> str:

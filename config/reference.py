@@ -12,7 +12,7 @@ from config.settings import Config
 INTRODUCTION = """\
 # Settings
 
-<!-- Generated from config/settings.py by `make docs`. -->
+<!-- Generated from config/ by `make docs`. -->
 
 A settings file is one JSON object, in which only `data.train` is required. Relative paths start from the working
 directory. `--set section.key=value` changes one setting, and can be repeated. Its value is JSON, or else a plain

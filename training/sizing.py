@@ -10,6 +10,7 @@ from training.shapes import count_parameters, shape_for
 from training.system.speed import flops_per_token, matrix_parameters, typical_flops_per_second
 
 TOKENS_PER_PARAMETER = 12  # of the blocks and the head, as in nanochat
+SMALL_MODEL = 20_000_000  # such parameters. Below that, a model does best with fewer tokens for each.
 FEWEST_TOKENS_PER_PARAMETER = 2  # where the data runs out before the time does
 MOST_EPOCHS = 4
 ANCHOR_TOKENS, ANCHOR_BATCH_TOKENS = 1.3e9, 2**19  # nanochat's run of depth 12
@@ -54,8 +55,10 @@ def choose_size(config: Config, budget: Budget, vocab_size: int | None) -> int:
         vocabulary = vocab_size or _vocabulary_for(size)
         shape = _shape(config, size, vocabulary)
         parameters = matrix_parameters(shape) + vocabulary * shape.d_model
-        wanted = min(TOKENS_PER_PARAMETER * parameters, most_tokens(config, budget.epoch_tokens))
-        if wanted < FEWEST_TOKENS_PER_PARAMETER * parameters or wanted > _tokens(config, budget, shape, vocabulary):
+        ratio = TOKENS_PER_PARAMETER * min(1, parameters / SMALL_MODEL) ** (1 / 3)
+        data = most_tokens(config, budget.epoch_tokens)
+        wanted = min(ratio * parameters, data)
+        if data < FEWEST_TOKENS_PER_PARAMETER * parameters or wanted > _tokens(config, budget, shape, vocabulary):
             break
         chosen = size
     return chosen
