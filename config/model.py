@@ -7,7 +7,7 @@ from pydantic import Field
 from config.messages import UserError
 from config.section import BelowOne, Count, Positive, Section
 
-Ingredient = Literal["convolutions", "value_embeddings", "embedding_shortcut", "bigram_table", "attention_gate"]
+Ingredient = Literal["convolutions", "value_embeddings", "bigram_table", "attention_gate"]
 
 
 class ModelConfig(Section):

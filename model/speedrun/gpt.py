@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
 from config.model import ModelConfig
@@ -26,16 +25,15 @@ class SpeedrunGPT(GPT):
     def extra_block_inputs(
         self, embedded: Tensor, tokens: Tensor, positions: Tensor, cache: list[LayerCache] | None
     ) -> list[tuple[Tensor | None, ...]]:
-        """For each block: the positions, the embeddings for its shortcuts, and its value embedding.
+        """For each block: the positions, the bigrams' embedding, and its value embedding.
 
         The lookups stay outside the blocks. Compiled, they would add up their gradients in no fixed order.
         """
-        shortcuts = [embedded] if self.config.has("embedding_shortcut") else []
+        bigrams = None
         if self.bigram_table is not None:
-            shortcuts.append(self.bigram_table(tokens, positions, cache[0] if cache else None).type_as(embedded))
-        embeddings = torch.stack(shortcuts) if shortcuts else None  # (count, batch, time, d_model)
+            bigrams = self.bigram_table(tokens, positions, cache[0] if cache else None).type_as(embedded)
         values = [None] * len(self.blocks) if self.value_embeddings is None else self.value_embeddings(tokens)
-        return [(positions, embeddings, value_embedding) for value_embedding in values]
+        return [(positions, bigrams, value_embedding) for value_embedding in values]
 
     def initial_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Fresh starting weights by name, for a model that was built on the meta device."""
