@@ -41,10 +41,9 @@ def reference_logits(model, tokens):
 
     ids = [0] + [token + 1 for token in tokens]
     rows = [(ids[t + 1] * 1_327_217_885 + ids[t] * 889_516_853) % (2**31 - 1) % 1200 for t in times]
-    x = embedded = weights["embedding.weight"][tokens]
+    x = weights["embedding.weight"][tokens]
     for block, columns in (("blocks.0", slice(16, 32)), ("blocks.1", None), ("blocks.2", slice(0, 16))):
-        first, second = weights[f"{block}.shortcuts.weight"]
-        x = x + first * embedded + second * weights["bigram_table.weight"][rows]
+        x = x + weights[f"{block}.bigram_weight"] * weights["bigram_table.weight"][rows]
         normed = convolve(norm(x, f"{block}.attention_norm"), f"{block}.attention_convolution")
         queries, keys = (rotary_heads(normed, f"{block}.attention.{kind}") for kind in "qk")
         values = linear(normed, f"{block}.attention.v_proj")
@@ -106,7 +105,7 @@ def test_each_addition_can_be_left_out_and_the_rest_still_train(ingredient):
     model(TOKENS).square().mean().backward()
     assert all(parameter.grad.any() for parameter in model.parameters())
     sizes = [sum(parameter.numel() for parameter in each.parameters()) for each in (speedrun(), model)]
-    expected = {"convolutions": 3 * 2 * 3 * 32, "value_embeddings": 300 * 2 * 16, "embedding_shortcut": 3}
+    expected = {"convolutions": 3 * 2 * 3 * 32, "value_embeddings": 300 * 2 * 16}
     expected |= {"bigram_table": 4 * 300 * 32 + 3, "attention_gate": 3 * 4 * 32}
     assert sizes[0] - sizes[1] == expected[ingredient]
     tables = [each.weight.numel() for each in (model.bigram_table, model.value_embeddings) if each is not None]
