@@ -22,6 +22,7 @@ test-interop: venv-dev
 bench: venv-dev
 	$(BIN)/python -m benchmarks.speed $(CORPUS)
 	$(BIN)/python -m benchmarks.race $(CORPUS)
+	$(BIN)/python -m benchmarks.sizes $(CORPUS)
 	$(BIN)/python -m benchmarks.data_path $(CORPUS)
 	$(BIN)/python -m benchmarks.data_mixing $(CORPUS)
 	$(BIN)/python -m benchmarks.data_tokens

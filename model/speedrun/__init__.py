@@ -1,1 +1,1 @@
-"""The `speedrun` variant: the standard decoder with a few additions. docs/speedrun.md gives what each one gains."""
+"""The `speedrun` variant: the standard decoder with a few additions. docs/speedrun.md describes each one."""
