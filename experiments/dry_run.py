@@ -61,8 +61,9 @@ def dry_run(config: Config, card: str | None = None) -> Iterator[str]:
     lines["batch"] = f"{config.batch_tokens:,} tokens per step, in {config.training.batch_size} sequences"
     if plan:
         lines["corpus"] = describe_corpus(plan)
-    length = f"{tokens:,} in {steps:,} steps, {tokens / parameters:,.1f} tokens per parameter"
-    lines["tokens"] = length if steps else "unknown until the data is there"
+    lines["tokens"] = f"{tokens:,} in {steps:,} steps" if steps else "unknown until the data is there"
+    if steps:
+        lines["length"] = f"{tokens / parameters:,.1f} tokens per parameter"
     lines["FLOPs"] = f"{flops * tokens:.3g} ({flops:.3g} per token)"
     if card:
         mfu = TYPICAL_UTILISATION["other"]

@@ -93,7 +93,7 @@ def test_the_dry_run_gives_epochs_and_time_also_for_another_card(configure, toke
     lines = dict(line.split(maxsplit=1) for line in dry_run(configure(training__max_tokens=10**12), card="8xH100"))
     epoch = sum(len(tokenizer.encode(text)) + 2 for text in prose(60))
     assert int(lines["corpus"].split()[1].replace(",", "")) == pytest.approx(epoch, rel=0.01)
-    assert "tokens per parameter" in lines["tokens"] and "memorise" in lines["Warning:"]
+    assert "tokens per parameter" in lines["length"] and "memorise" in lines["Warning:"]
     seconds = float(lines["FLOPs"].split()[0]) / (8 * 989e12 * 0.4)
     assert lines["time"].startswith(f"roughly {seconds:.0f} seconds on 8xH100: an estimate")
     with pytest.raises(UserError, match="T4"):

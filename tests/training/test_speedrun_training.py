@@ -40,13 +40,14 @@ def test_half_precision_follows_fp32(configure, speedrun_run, precision, toleran
     assert dict(series(config)) == pytest.approx(dict(full), rel=tolerance)
 
 
-def test_a_run_moves_between_ddp_and_fsdp(configure, speedrun_run):
-    config = configure(**SPEEDRUN)
+def test_a_run_moves_between_ddp_and_fsdp(configure):
+    # With the ranks' micro-batches, the lone run adds up alike. Other rounding grows to 1% within these 12 steps.
+    config, alone = (configure(name, training__micro_batch_size=2, **SPEEDRUN) for name in ("moved", "alone"))
     command = ("train.py", "--config", settings_file(config))
     run_forked(*command, "--stop-at", 4, ranks=2)
     run_forked(*command, "--stop-at", 9, "--set", "runtime.strategy=fsdp", ranks=2)
     train_model(config)
-    alone = config.model_copy(update={"run_dir": str(speedrun_run)})
+    train_model(alone)
     for key in ("train/loss", "train/grad_norm"):
         assert dict(series(config, key)) == pytest.approx(dict(series(alone, key)), rel=2e-3)
 
