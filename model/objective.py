@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from config import TrainingConfig
@@ -18,7 +19,7 @@ def loss_terms(logits: Tensor, targets: Tensor, settings: TrainingConfig) -> dic
     `train/NAME`. This function sees a chunk of the tokens at a time, so a term must not mix tokens.
     """
     log_normaliser = logits.logsumexp(dim=-1)
-    target_logit = logits.gather(1, targets[:, None])[:, 0]
+    target_logit = -F.nll_loss(logits, targets, reduction="none")  # `gather`'s backward would copy all the logits
     if settings.label_smoothing:
         target_logit = target_logit.lerp(logits.mean(dim=-1), settings.label_smoothing)
     terms = {"loss": log_normaliser - target_logit}  # F.cross_entropy, in a form that compiles to faster code

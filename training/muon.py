@@ -13,6 +13,7 @@ from checkpoint import local_part
 from training.sharding import on_whole_matrices
 
 STACK_ELEMENTS = {"cpu": 2**21, "other": 2**26}  # for each rank at once, which bounds the working memory
+GRAM_ASPECT = {torch.float32: 3, torch.bfloat16: 16}  # from this ratio of its sides, a matrix takes the Gram form
 
 # Each triple (a, b, c) is one iteration, which maps a singular value s to a s + b s^3 + c s^5.
 Coefficients = Sequence[tuple[float, float, float]]
@@ -118,7 +119,7 @@ class MuonAdamW(torch.optim.Optimizer):
             updates = self._on_whole(orthogonalize, updates, parameters[0])
             torch._foreach_mul_(weights, 1 - go * group["lr"] * group["weight_decay"])
         updates = updates * (go * group["lr"])  # with no factor for tall matrices, which made the race worse
-        torch._foreach_sub_(weights, updates.contiguous().unbind())  # transposed, each would launch its own kernel
+        torch._foreach_sub_(weights, updates.unbind())
 
     def _orthogonal_adamw_step(self, group: dict[str, Any], parameter: Tensor) -> None:
         """AdamW with one scale for each row, which is a token, and with the update orthogonalised at the same norm."""
@@ -165,26 +166,26 @@ def _norms(matrices: Tensor) -> Tensor:
 
 
 def _iterate(matrices: Tensor, coefficients: Coefficients, dtype: torch.dtype, margin: float) -> Tensor:
-    tall = matrices.size(1) > matrices.size(2)
-    x = matrices.mT if tall else matrices
-    x = x / (_norms(x) * margin + 1e-7)  # no singular value is now above 1
+    """The Gram matrix is that of the shorter side. Nothing is transposed, since a CPU is slow to copy that."""
+    x = matrices / (_norms(matrices) * margin + 1e-7)  # no singular value is now above 1
+    tall, aspect = x.size(1) > x.size(2), max(x.shape[1:]) / min(x.shape[1:])
+    if coefficients is POLAR_EXPRESS and aspect >= GRAM_ASPECT[dtype] and (x.is_cpu or dtype == torch.float32):
+        return x @ _factor_from_gram(x.mT @ x).mT if tall else _factor_from_gram(x @ x.mT) @ x
     x = x.to(dtype) if dtype != torch.float32 else x
-    if coefficients is POLAR_EXPRESS and x.dtype != torch.bfloat16 and x.size(2) >= 3 * x.size(1):
-        x = _iterate_on_gram(x, coefficients)
-    else:
-        for a, b, c in coefficients:
-            gram = x @ x.mT
-            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return (x.mT if tall else x).type_as(matrices)
-
-
-def _iterate_on_gram(x: Tensor, coefficients: Coefficients) -> Tensor:
-    """The same iteration for a wide matrix, with two large products in place of ten. It needs fp32's precision."""
-    identity = torch.eye(x.size(1), device=x.device, dtype=x.dtype)
-    gram = x @ x.mT + 1e-6 * identity  # rounding could make an eigenvalue negative, and that one would blow up
-    factors: list[Tensor] = []
     for a, b, c in coefficients:
+        gram = x.mT @ x if tall else x @ x.mT
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, x, factor, beta=a) if tall else torch.baddbmm(x, factor, x, beta=a)
+    return x.type_as(matrices)
+
+
+def _factor_from_gram(gram: Tensor) -> Tensor:
+    """All of Polar Express as one factor, so that two large products do the work of ten. It needs fp32's precision."""
+    identity = torch.eye(gram.size(1), device=gram.device, dtype=gram.dtype)
+    gram = gram + 1e-6 * identity  # rounding could make an eigenvalue negative, and that one would blow up
+    factors: list[Tensor] = []
+    for a, b, c in POLAR_EXPRESS:
         if factors:
             gram = factors[-1] @ gram @ factors[-1]
         factors.append(torch.baddbmm(gram, gram, gram, beta=b, alpha=c) + a * identity)
-    return reduce(torch.matmul, reversed(factors)) @ x
+    return reduce(torch.matmul, reversed(factors))

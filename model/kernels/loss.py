@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 IGNORED = -100  # the target of a token that has no loss
-CPU_CHUNK_TOKENS = 1024  # a chunk has a fixed cost, but its logits should stay in the cache
+# Each chunk pays for a gradient of the whole head, and in bf16 for two casts of it. Eager code keeps more per logit.
+CPU_CHUNK_TOKENS = {"compiled": 2048, "eager": 1024}
 LARGE_VOCABULARY = 4096  # above this, a CPU takes half as many
 # Enough to make a chunk's launches and weight casts cheap. Eager code keeps four times the bytes for each logit.
 GPU_CHUNK_LOGITS = {"compiled": 2**28, "eager": 2**26}
@@ -20,10 +21,10 @@ GPU_CHUNK_LOGITS = {"compiled": 2**28, "eager": 2**26}
 
 def chunk_tokens(device: torch.device, vocab_size: int, compiled: bool = False) -> int:
     """How many tokens' logits exist at once. It is a power of two, so it divides the usual micro-batches."""
+    mode = "compiled" if compiled else "eager"
     if device.type == "cpu":
-        return CPU_CHUNK_TOKENS // 2 if vocab_size > LARGE_VOCABULARY else CPU_CHUNK_TOKENS
-    logits = GPU_CHUNK_LOGITS["compiled" if compiled else "eager"]
-    return 2 ** int(math.log2(logits / max(vocab_size, 1)))
+        return CPU_CHUNK_TOKENS[mode] // (2 if vocab_size > LARGE_VOCABULARY else 1)
+    return 2 ** int(math.log2(GPU_CHUNK_LOGITS[mode] / max(vocab_size, 1)))
 
 
 def chunked_sum(

@@ -72,7 +72,7 @@ def test_activation_checkpointing_recomputes_and_changes_no_gradient():
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 @pytest.mark.parametrize("padded", [300, 320])
 def test_the_fused_loss_matches_float64(monkeypatch, smoothing, padded):
-    monkeypatch.setattr(loss_module, "CPU_CHUNK_TOKENS", 16)
+    monkeypatch.setitem(loss_module.CPU_CHUNK_TOKENS, "eager", 16)
     hidden, head, targets = loss_problem(padded=padded)
     loss = fused_loss(hidden, head, targets, 300, smoothing, scale=torch.tensor(7.0))  # not the true scale
     expected, gradients = reference_loss(hidden, head, targets, 300, smoothing)

@@ -21,7 +21,7 @@ SCALE = torch.tensor(3.0)
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(loss_module, "CPU_CHUNK_TOKENS", 4)
+    monkeypatch.setitem(loss_module.CPU_CHUNK_TOKENS, "eager", 4)
 
 
 def assert_same_gradients(model, loss, reference, expected):

@@ -67,6 +67,14 @@ def test_polar_express_matches_its_polynomial_and_ends_near_one(shape):
     assert torch.linalg.svdvals(result).sub(1).abs().max() < 0.16
 
 
+@pytest.mark.parametrize("shape, tolerance", [((16, 48), 0.04), ((48, 16), 0.04), ((300, 16), 1e-3), ((16, 300), 1e-3)])
+def test_polar_express_in_bf16_is_close_and_keeps_fp32_for_a_thin_matrix(shape, tolerance):
+    matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    result = polar_express(matrix[None], torch.bfloat16)[0]
+    torch.testing.assert_close(result.double(), polar_by_svd(matrix), atol=tolerance, rtol=0)
+    assert result.is_contiguous()  # or on a GPU each matrix's update would launch a kernel of its own
+
+
 def test_a_thin_matrix_of_low_rank_does_not_blow_up():
     torch.manual_seed(0)
     matrices = torch.randn(4, 4096, 1) @ torch.randn(4, 1, 128)
