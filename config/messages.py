@@ -54,6 +54,12 @@ def notice(message: str) -> None:
         write_line(message, sys.stderr)
 
 
+def progress_bar(name: str, total: int, unit: str) -> tqdm:
+    """A bar that leaves no trace. It is drawn only with a name, on a terminal, and by the first rank."""
+    is_shown = name and sys.stderr.isatty() and is_main_process()
+    return tqdm(desc=name, total=total, unit=f" {unit}", leave=False, disable=not is_shown)
+
+
 def write_line(text: str, stream: TextIO) -> None:
     """Print above any progress bar. A run outlives its terminal or its pipe, and from then on prints to nowhere."""
     try:

@@ -82,7 +82,8 @@ class Corpus(ABC):
     holds_token_ids = False
     truncates = False  # whether a document that is longer than a sequence is cut short
     can_change_seq_len = False  # in the middle of an epoch
-    version = Source.version
+    version = 3  # of the rules for reading, which a run stores. `older_rules.py` has the earlier ones.
+    fingerprint_prefix = b"version 2"  # stored fingerprints depend on it
 
     def __new__(cls, sources: Sequence[Source], config: DataConfig, name: str, weight: float = 1.0) -> Any:
         return super().__new__(cls.by_format[config.format] if cls is Corpus else cls)
@@ -171,16 +172,10 @@ class Corpus(ABC):
             "held_out": self.held_out_record,
         }
 
-    def keep_version(self, version: int) -> None:
-        """Read by the rules of a stored run, if they are older."""
-        self.version = min(self.version, version)
-        for source in self.sources:
-            source.version = self.version
-
     def fingerprint(self) -> str:
         """A hash that recognises the data wherever it is stored."""
         if not self._fingerprint:
-            digest = hashlib.sha256(b"version 2" if self.version > 1 else b"")
+            digest = hashlib.sha256(self.fingerprint_prefix)
             for source in self.sources:
                 digest.update(source.fingerprint(FINGERPRINT_BYTES // len(self.sources)) + source.text_key.encode())
             self._fingerprint = digest.hexdigest()
@@ -204,8 +199,6 @@ class Corpus(ABC):
             if index % CHECK_EVERY == CHECK_EVERY - 1:
                 source.check_unchanged()
             try:
-                if isinstance(record, BadRecord):
-                    raise record
                 raw = self.to_document(record, source.text_key)
             except BadRecord as problem:
                 source.check_unchanged()  # the likelier cause

@@ -12,7 +12,7 @@ from data.chat.corpus import ChatCorpus
 from data.corpus import Corpus
 from data.readers import FORMATS, ReadOptions, Source, open_file
 from data.readers.finding import find_files
-from data.readers.hub import is_hub_path, open_hub, without_files
+from data.readers.hub import is_hub_path, open_hub
 from data.readers.memory import InMemory, standard_library
 from data.readers.source import FileSource
 from data.readers.tokens import TokenFile, listed_corpora
@@ -59,10 +59,6 @@ class Opener:
 
     def open_hub(self, path: str, entry: SourceConfig, options: ReadOptions) -> list[Source]:
         """The sources of a Hub data set."""
-        whole = without_files(path)
-        if whole != path and version_of(self.stored) == 2 and f"{whole.removeprefix('hf:')}@main" in self.commits:
-            notice(f"This run began on all of {whole}, and goes on so. For {path} alone, add @main to the name.")
-            path = whole
         return open_hub(path, entry, options, self.commits)
 
     def open_files(self, path: str, options: ReadOptions) -> list[Source]:
@@ -119,11 +115,6 @@ class Opener:
 def open_corpus(sources: Any, config: DataConfig, name: str, weight: float = 1.0) -> Corpus:
     """Open `sources`, which is anything that `data.train` may be, as one corpus."""
     return Opener(config).open(sources, name, weight)
-
-
-def version_of(stored: Stored) -> int:
-    """The newest rules by which any of these corpora is read."""
-    return max((entry.get("version", 1) for entry in stored), default=Corpus.version)
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -3,9 +3,11 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
+from config import UserError
 from data.readers import BadRecord
 from tokenizer import Conversation
 
@@ -66,8 +68,19 @@ def repair(document: Document) -> Document:
         return tuple(type(message)(*(SURROGATE.sub("\ufffd", text) for text in message)) for message in document)
 
 
+@contextmanager
+def refusing_bad_record(locate: Callable[[], str]) -> Iterator[None]:
+    """For rows of which none may be skipped. A `BadRecord` becomes an error that says where it is."""
+    try:
+        yield
+    except BadRecord as problem:
+        raise UserError(f"{locate()}: {problem}.") from None
+
+
 def require_object(record: Any) -> Mapping[str, Any]:
-    """The record, if it has named fields."""
+    """The record, if it has named fields. One that its reader has found bad is raised."""
+    if isinstance(record, BadRecord):
+        raise record
     if not isinstance(record, Mapping):
         raise BadRecord(f"expected an object with named fields, not {str(record)[:40]!r}")
     return record
@@ -95,6 +108,14 @@ def text_field(record: Mapping[str, Any], key: str) -> str:
     if name is None:
         raise BadRecord(f"there is no field {key!r}, only {list(record)[:20]}")
     return require_text(record[name], name)
+
+
+def as_list(value: Any) -> list[Any] | None:
+    """The value if it is a list, which a table holds as JSON text."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    return value if isinstance(value, list) else None
 
 
 def require_text(value: Any, key: str) -> str:

@@ -8,10 +8,10 @@ from config import DataConfig, UserError, is_main_process, notice
 from data.checks import warn_about_data
 from data.corpus import Corpus
 from data.cursor import Cursor
-from data.opening import Opener, Stored, training_sources, version_of
+from data.older_rules import Version1Opener, Version2Opener, keep_version, version_of
+from data.opening import Opener, Stored, training_sources
 from data.text.sampling import sample_bytes
 from data.tokens.corpus import TokenCorpus
-from data.version_1 import Version1Opener
 from tokenizer import Tokenizer
 from tokenizer.bpe import read_backend
 from tokenizer.learning import locate_tokenizer
@@ -122,7 +122,7 @@ def validation_corpora(sources: Any, config: DataConfig, *, stored: Stored = ())
     """
     corpora = opener_for(config, stored).open_validation(sources)
     for corpus in corpora:
-        corpus.keep_version(version_of(stored))
+        keep_version(corpus, version_of(stored))
     return corpora
 
 
@@ -150,7 +150,7 @@ def held_out_corpora(config: DataConfig, stored: Stored, tokenizer_file: str | N
 
 def opener_for(config: DataConfig, stored: Stored) -> Opener:
     """The opener that reads the `stored` corpora by the rules that they began with."""
-    return (Version1Opener if version_of(stored) == 1 else Opener)(config, stored)
+    return {1: Version1Opener, 2: Version2Opener}.get(version_of(stored), Opener)(config, stored)
 
 
 def identity(stored: Stored) -> list[tuple[str, float]]:
@@ -162,7 +162,8 @@ def _open_whole(
     config: DataConfig, documents: Iterable[Any] | None, stored: Stored, tokenizer_file: str | None
 ) -> Splits:
     """The splits, before anything is held out."""
-    opener, old_opener = Opener(config, stored, tokenizer_file), Version1Opener(config, stored)
+    opener = (Version2Opener if version_of(stored) == 2 else Opener)(config, stored, tokenizer_file)
+    old_opener = Version1Opener(config, stored)
     wanted, known = training_sources(config, documents), {entry["fingerprint"]: entry for entry in stored}
     old = [old_opener.open_if_stored(*each) for each in wanted]
     validation = (old_opener if all(old) else opener).open_validation(config.validation)
@@ -173,14 +174,14 @@ def _open_whole(
     for corpus in train:
         # A known corpus keeps its sizes under new weights, since its cursor and its held-out text depend on them.
         if entry := known.get(corpus.fingerprint()):
-            corpus.keep_version(version_of([entry]))
+            keep_version(corpus, version_of([entry]))
             corpus.buffer_scale = entry.get("buffer_scale", 1.0)
             corpus.held_out_scale = entry.get("held_out_scale", 1.0)
         else:
             corpus.buffer_scale = min(1.0, max(LEAST_BUFFER_SCALE, FULL_BUFFERS * corpus.weight / total))
             corpus.held_out_scale = 1 / len(train)
     for corpus in validation:
-        corpus.keep_version(max(each.version for each in train))
+        keep_version(corpus, max(each.version for each in train))
     if token_corpora := splits.token_corpora():
         splits.file_vocab_size = stored[0].get("file_vocab_size") if stored else _count_entries(tokenizer_file)
         for corpus in token_corpora:

@@ -4,12 +4,12 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
-from config import GenerationConfig, UserError, notice
+from config import GenerationConfig, notice
 from data.readers import BadRecord
-from data.records import optional_field, repair
+from data.records import optional_field, refusing_bad_record, repair
 from generation.files import describe_reply
 from generation.prompts import Prompt, encode_conversation, encode_text, read_turns
 from generation.replies import Reply, complete
@@ -65,15 +65,13 @@ def encode_questions(tokenizer: Tokenizer, questions: Sequence[Question], seq_le
     encoder, prompts = ChatEncoder(tokenizer), []
     for question in questions:
         text = "\n\n".join(turn.content for turn in question.turns)
-        try:
+        with refusing_bad_record(question.locate):
             if chat:
                 prompts.append(encode_conversation(encoder, question.turns, seq_len))
             elif question.is_gsm8k:
                 prompts.append(encode_text(tokenizer, f"Question: {text}\nAnswer:", seq_len, heal=False))
             else:
                 prompts.append(encode_text(tokenizer, text, seq_len))
-        except BadRecord as problem:
-            raise UserError(f"{question.locate()}: {problem}.") from None
     return prompts
 
 
@@ -122,10 +120,13 @@ def _grade(question: Question, index: int, sample: int | None, reply: Reply) -> 
     return {"index": index, "sample": sample, "row": question.row, **verdict, **describe_reply(reply)}
 
 
+def standard_error(values: Sequence[float]) -> float:
+    """Of their mean."""
+    return stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 0.0
+
+
 def _mean(name: str, values: Sequence[float]) -> dict[str, float]:
-    mean = fmean(values)
-    variance = sum((value - mean) ** 2 for value in values) / max(len(values) - 1, 1)
-    return {name: mean, f"{name}_standard_error": math.sqrt(variance / len(values))}
+    return {name: fmean(values), f"{name}_standard_error": standard_error(values)}
 
 
 def reply_metrics(tokenizer: Tokenizer, replies: Sequence[Reply]) -> dict[str, float]:

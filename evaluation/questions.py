@@ -52,8 +52,6 @@ class QuestionCorpus(ChatCorpus):
         return self
 
     def _question(self, record: Any) -> Question:
-        if isinstance(record, BadRecord):
-            raise record
         assert self.run.grpo
         row, data = dict(require_object(record)), self.config
         needs_answer = self.run.grpo.reward in ("exact_match", "last_number")

@@ -1,19 +1,17 @@
 """Scoring task items by the likelihood of each choice, with lm-evaluation-harness's conventions."""
 
-import math
 import os
-import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from tqdm import tqdm
 
-from config import GenerationConfig, UserError, is_main_process, require_list
+from config import GenerationConfig, UserError, require_list
+from config.messages import progress_bar
 from data.records import repair
-from evaluation.answers import Question, score_answers
+from evaluation.answers import Question, score_answers, standard_error
 from evaluation.tasks import Item
 from evaluation.validation import evaluating
 from model import LanguageModel, Precision
@@ -66,8 +64,7 @@ def score_requests(
     """Each choice's log-likelihood, and whether greedy decoding gives it."""
     results = [(0.0, False)] * len(requests)
     waiting = sorted(range(len(requests)), key=lambda index: -len(requests[index].ids))  # for little padding
-    quiet = not (sys.stderr.isatty() and is_main_process())
-    with tqdm(desc=name, total=len(requests), unit=" choices", leave=False, disable=quiet) as bar:
+    with progress_bar(name, len(requests), "choices") as bar:
         while waiting:
             count = max(1, batch_tokens // len(requests[waiting[0]].ids))
             taken, waiting = waiting[:count], waiting[count:]
@@ -133,8 +130,8 @@ def score_task(
             normalised.append(int(np.argmax(np.divide(likelihoods, [len(choice) or 1 for choice in item.choices]))))
     metrics: dict[str, Any] = {"items": len(items)}
     for prefix, chosen in (("", predictions), ("normalized_", normalised)):
-        accuracy = sum(choice == item.answer for choice, item in zip(chosen, items, strict=True)) / len(items)
-        metrics[f"{prefix}accuracy"] = accuracy
-        metrics[f"{prefix}standard_error"] = math.sqrt(accuracy * (1 - accuracy) / max(len(items) - 1, 1))
+        is_right = [choice == item.answer for choice, item in zip(chosen, items, strict=True)]
+        metrics[f"{prefix}accuracy"] = sum(is_right) / len(items)
+        metrics[f"{prefix}standard_error"] = standard_error(is_right)
         metrics[f"{prefix}predictions"] = chosen
     return metrics

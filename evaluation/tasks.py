@@ -166,8 +166,6 @@ def _read_items(source: Source, to_item: Callable[[Record], Item | Question]) ->
     labels = iter(labels_file.read_text("utf-8-sig").split() if labels_file.is_file() else [])
     for record, locate in located_records(source):
         try:
-            if isinstance(record, BadRecord):
-                raise record
             label = next(labels, None)
             item = to_item({**require_object(record), **({} if label is None else {"label": label})})
         except BadRecord as problem:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from config import notice
 from data import OrderedBatches
 from model import IGNORED, Precision
+from model.interface import without_dropout
 
 MOST_LOST = 0.001  # of the text. A tokenizer that loses more has an easier task, so its bits per byte would mislead.
 
@@ -53,13 +54,8 @@ def summarise(scores: dict[str, Score]) -> dict[str, float]:
 @contextmanager
 def evaluating(model: nn.Module, precision: Precision) -> Iterator[None]:
     """Inside, the model has no dropout and no gradients, and runs in the given precision."""
-    was_training = model.training
-    model.eval()
-    try:
-        with torch.no_grad(), precision.autocast():
-            yield
-    finally:
-        model.train(was_training)
+    with without_dropout(model), torch.no_grad(), precision.autocast():
+        yield
 
 
 def score_corpus(

@@ -124,6 +124,6 @@ def _format_ladders(outcomes: Sequence[Outcome], root: Path) -> Iterator[str]:
 
 
 def _rung(size: int, outcome: Outcome) -> Rung:
-    figures, model = outcome.figures(outcome.runs), ModelConfig.model_construct(**_resolved_settings(outcome)["model"])
+    metrics, model = outcome.metrics(outcome.runs), ModelConfig.model_construct(**_resolved_settings(outcome)["model"])
     parameters = outcome.costs.parameters if outcome.costs else 0
-    return Rung(size, model, parameters, *(figures[key] for key in ("tokens", "flops", "scores", "epochs")))
+    return Rung(size, model, parameters, *(metrics[key] for key in ("tokens", "flops", "scores", "epochs")))

@@ -32,7 +32,7 @@ class Outcome:
         """Of all its runs."""
         return [each for runs in (*self.tuning.values(), self.runs, *self.lengths.values()) for each in runs.failures]
 
-    def figures(self, runs: Runs) -> dict[str, Any]:
+    def metrics(self, runs: Runs) -> dict[str, Any]:
         """The scores and the costs of some of its runs. The costs are those of one run."""
         scores, results = runs.scores, runs.results
         tokens = round(mean(result.tokens[-1] for result in results)) if results else None
@@ -52,12 +52,12 @@ class Outcome:
 
     def whole_lengths(self) -> list[dict[str, Any]]:
         """The figures of a baseline at each length, its own included, at which no seed has failed."""
-        rungs = [self.figures(runs) for runs in (self.runs, *self.lengths.values()) if not runs.failures]
+        rungs = [self.metrics(runs) for runs in (self.runs, *self.lengths.values()) if not runs.failures]
         return sorted((rung for rung in rungs if rung["flops"]), key=lambda rung: rung["flops"])
 
     def curve(self) -> list[dict[str, Any]]:
         """Those of them along which the loss falls."""
-        rungs, own = self.whole_lengths(), self.figures(self.runs)
+        rungs, own = self.whole_lengths(), self.metrics(self.runs)
         return rungs[falling_part([rung["bits_per_byte"] for rung in rungs], rungs.index(own))] if own in rungs else []
 
 
@@ -74,7 +74,7 @@ def compare(outcome: Outcome, baseline: Outcome) -> dict[str, Any]:
         "git_commit": arm.code and git_state(arm.code)["git_commit"],
         "parameters": costs and costs.parameters,
         "flops_per_token": costs and costs.flops_per_token,
-        **outcome.figures(outcome.runs),
+        **outcome.metrics(outcome.runs),
         "difference": mean(own) - mean(first) if is_compared else None,
         "beyond_noise": exceeds_noise(first, own) if is_compared else None,
         "failures": outcome.failures,
@@ -82,13 +82,13 @@ def compare(outcome: Outcome, baseline: Outcome) -> dict[str, Any]:
             name: {"seeds": [config.seed for config in runs.configs], "scores": runs.scores}
             for name, runs in tuning.items()
         },
-        "lengths": [{"steps": steps} | outcome.figures(runs) for steps, runs in outcome.lengths.items()],
+        "lengths": [{"steps": steps} | outcome.metrics(runs) for steps, runs in outcome.lengths.items()],
     }
 
 
 def judge(outcome: Outcome, baseline: Outcome, comparisons: int) -> dict[str, Any]:
     """What `--verdict` adds to that entry."""
-    name, curve, flops = outcome.arm.name, baseline.curve(), outcome.figures(outcome.runs)["flops"]
+    name, curve, flops = outcome.arm.name, baseline.curve(), outcome.metrics(outcome.runs)["flops"]
     seconds, baseline_seconds = (each.costs.step_seconds if each.costs else None for each in (outcome, baseline))
     step_ratio = seconds / baseline_seconds if seconds and baseline_seconds else None
     found, sentence = Multiplier(), None

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from config import GenerationConfig, UserError
-from data.readers import BadRecord, ReadOptions, Source, open_file
+from data.readers import ReadOptions, Source, open_file
 from data.readers.finding import find_files
-from data.records import find_key, optional_field, require_object
+from data.records import find_key, optional_field, refusing_bad_record, require_object
 from generation.prompts import PROMPT_COLUMNS, Prompt, encode_conversation, encode_text, read_turns, with_system
 from generation.replies import Reply, complete
 from model import LanguageModel
@@ -50,10 +50,8 @@ def reply_to_rows(
     """One object for each reply, in the order of the rows. All rows are checked before the first is answered."""
     encoder, prompts = ChatEncoder(tokenizer), []
     for record, locate in rows:
-        try:
+        with refusing_bad_record(locate):
             prompts.append(_encode_row(encoder, record, model.config.seq_len, chat, system))
-        except BadRecord as problem:
-            raise UserError(f"{locate()}: {problem}.") from None
     for first in range(0, len(rows), ROWS_AT_ONCE):
         taken = prompts[first : first + ROWS_AT_ONCE]
         for index, group in enumerate(complete(model, tokenizer, taken, settings, samples, first, "replies"), first):
@@ -63,8 +61,6 @@ def reply_to_rows(
 
 def _encode_row(encoder: ChatEncoder, record: Any, seq_len: int, chat: bool, system: str | None) -> Prompt:
     """A row with only a `prompt` is continued, unless there is `chat` or `system`. Any other is a conversation."""
-    if isinstance(record, BadRecord):
-        raise record
     name, others = find_key(require_object(record), "prompt"), set(PROMPT_COLUMNS) - {"prompt"}
     if name and isinstance(record[name], str) and not (chat or system or optional_field(record, *others)):
         return encode_text(encoder.tokenizer, record[name], seq_len)

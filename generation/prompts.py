@@ -1,14 +1,12 @@
 """From rows and conversations to prompts of ids. Whatever cannot be answered raises `BadRecord`."""
 
-import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from data.chat.conversations import CONTEXT_KEYS, QUESTION_KEYS
 from data.chat.turns import Fields, read_turn
 from data.readers import BadRecord
-from data.records import TURN_LIST_KEYS, repair, require_text
+from data.records import TURN_LIST_KEYS, as_list, repair, require_text
 from tokenizer import ChatEncoder, Message, TemplateError, Tokenizer
 
 PROMPT_COLUMNS = ("question", *QUESTION_KEYS, *CONTEXT_KEYS, *TURN_LIST_KEYS, "system")
@@ -31,8 +29,7 @@ def read_turns(record: Mapping[str, Any]) -> list[Message]:
         raise BadRecord("the field 'history' is not read here. Give all the turns as 'messages'")
     conversation = record[name]
     if row.name_of(*TURN_LIST_KEYS):
-        with suppress(TypeError, ValueError, RecursionError):
-            conversation = json.loads(conversation)  # as a table holds a list
+        conversation = turns if (turns := as_list(conversation)) is not None else conversation
     elif not isinstance(conversation, list):
         names = filter(None, map(row.name_of, (*QUESTION_KEYS, *CONTEXT_KEYS)))
         conversation = "\n\n".join(dict.fromkeys(require_text(record[each], each) for each in names))

@@ -1,16 +1,15 @@
 """Whole replies to many prompts, in batches. Each sample has noise of its own, so it does not depend on its batch."""
 
 import secrets
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
-from config import GenerationConfig, UserError, is_main_process, require_list
+from config import GenerationConfig, UserError, require_list
+from config.messages import progress_bar
 from data.readers import BadRecord
 from generation.decoder import Decoder
 from generation.healing import MOST_TAKEN_BACK
@@ -18,6 +17,7 @@ from generation.prompts import Prompt, encode_conversation
 from generation.sampling import choose_tokens
 from generation.text import Continuation
 from model import LanguageModel
+from model.interface import without_dropout
 from tokenizer import ChatEncoder, Tokenizer
 
 CACHE_BYTES, MOST_SEQUENCES = 2**30, 512  # of one batch, unless `generation.batch_size` is set
@@ -78,20 +78,14 @@ def complete(
     seed = secrets.randbits(63) if settings.seed is None else settings.seed
     steps = min(settings.max_new_tokens, model.config.seq_len) + MOST_TAKEN_BACK
     groups: list[list[Reply]] = [[] for _ in prompts]
-    quiet = not (progress and sys.stderr.isatty() and is_main_process())
-    was_training = model.training
-    model.eval()
-    try:
-        with tqdm(desc=progress, total=len(prompts) * samples, unit=" replies", leave=False, disable=quiet) as bar:
-            for batch in _batches(model, [len(prompt.ids) for prompt in prompts], samples, steps, settings.batch_size):
-                seeds = ([seed, first + index, sample] for index, sample in batch)
-                noise = 1 - np.stack([np.random.default_rng(each).random(steps, np.float32) for each in seeds])
-                replies = _complete_batch(model, tokenizer, [prompts[index] for index, _ in batch], settings, noise)
-                for (index, _), each in zip(batch, replies, strict=True):
-                    groups[index].append(each)
-                bar.update(len(batch))
-    finally:
-        model.train(was_training)
+    with without_dropout(model), progress_bar(progress, len(prompts) * samples, "replies") as bar:
+        for batch in _batches(model, [len(prompt.ids) for prompt in prompts], samples, steps, settings.batch_size):
+            seeds = ([seed, first + index, sample] for index, sample in batch)
+            noise = 1 - np.stack([np.random.default_rng(each).random(steps, np.float32) for each in seeds])
+            replies = _complete_batch(model, tokenizer, [prompts[index] for index, _ in batch], settings, noise)
+            for (index, _), each in zip(batch, replies, strict=True):
+                groups[index].append(each)
+            bar.update(len(batch))
     return groups
 
 

@@ -7,15 +7,13 @@ from collections.abc import Iterator
 
 from checkpoint import RunFolder
 from config import Config
+from launch.memory import stored_bytes
 from model.costs import Costs
 
 
 def expected_disk(config: Config, costs: Costs, steps: int) -> dict[str, int]:
     """The most bytes that the run folder holds at one time, by purpose. `steps` is 0 if it is not known yet."""
-    training, weights = config.training, 4 * costs.parameters
-    # AdamW keeps two numbers for a weight, and Muon one. Adapters are too small to count.
-    moments = 2 * weights - (4 * costs.matrix_parameters if config.optimizer.name == "muon" else 0)
-    size = weights if config.lora else weights + moments + (weights if training.average_share else 0)
+    training, weights, size = config.training, 4 * costs.parameters, stored_bytes(config, costs)
     milestones = min(math.ceil(100 / (training.checkpoint_percent or 100)), steps or 100)  # the last is the end
     before_decay = config.optimizer.schedule in ("wsd", "step")
     # While the last one is written, the newest and the best are still there.

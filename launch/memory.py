@@ -24,15 +24,20 @@ MOST_PADDING = 1 / 16
 HEADROOM = 0.08  # of a card's memory, for fragmentation, the optimizer's work and NCCL's buffers
 
 
+def stored_bytes(config: Config, costs: Costs) -> int:
+    """The weights and the optimizer's state, which is what a checkpoint holds. Adapters are too small to count."""
+    weights = 4 * costs.parameters
+    moments = 2 * weights - (4 * costs.matrix_parameters if config.optimizer.name == "muon" else 0)  # Muon keeps one
+    return weights if config.lora else weights + moments + (weights if config.training.average_share else 0)
+
+
 def expected_memory(
     config: Config, costs: Costs, precision: Precision, micro_batch_size: int, ranks: int = 1, compiled: bool = False
 ) -> dict[str, int]:
     """The bytes of the run's tensors on one device, by purpose."""
     seq_len, itemsize = config.model.seq_len, precision.dtype.itemsize
     weights, tables = 4 * costs.parameters, 4 * (costs.parameters - costs.matrix_parameters)
-    moments = weights + (tables if config.optimizer.name == "muon" else weights)
-    mean = weights if config.training.average_share else 0
-    state = weights if config.lora else 2 * weights + moments + mean
+    state = stored_bytes(config, costs) + (0 if config.lora else weights)  # and the gradients
     if config.runtime.strategy == "fsdp" and ranks > 1:
         accumulates = micro_batch_size * ranks < config.batch_sequences  # on whole gradients
         state = state // ranks + tables + (weights if accumulates else 0)

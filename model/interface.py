@@ -1,6 +1,8 @@
 """What training, scoring and generation need from a model."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -55,3 +57,14 @@ def project(model: nn.Module, hidden: Tensor) -> Tensor:
 def compiled_parts(model: nn.Module) -> list[nn.Module]:
     """The modules of any model that are compiled one by one."""
     return model.compiled_parts() if isinstance(model, LanguageModel) else [model]
+
+
+@contextmanager
+def without_dropout(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode inside, and afterwards the mode that the model had."""
+    was_training = model.training
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train(was_training)

@@ -4,16 +4,14 @@ A field that is not used is reported once. A field that says not to learn someth
 that is missing makes the row a bad record.
 """
 
-import json
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from config import DataConfig, notice
 from data.chat.turns import REASONING_KEYS, Fields, read_turn, split_reasoning, split_unopened_thought
 from data.corpus import Corpus
 from data.readers import BadRecord
-from data.records import TURN_LIST_KEYS, require_text
+from data.records import TURN_LIST_KEYS, as_list, require_text
 from tokenizer import ContextMessage, Conversation, Message
 
 QUESTION_KEYS = ("instruction", "question", "prompt")
@@ -34,12 +32,13 @@ def _named_keys(config: DataConfig) -> list[str]:
 class ConversationReader:
     """Reads the chat rows of a corpus, which remembers what has been reported about them."""
 
-    def __init__(self, corpus: Corpus) -> None:
+    def __init__(self, corpus: Corpus, reserves_named_fields: bool) -> None:
         self.corpus, self.config, self.reported = corpus, corpus.config, corpus.reported
+        self.reserved = [key.casefold() for key in _named_keys(self.config) if reserves_named_fields]
 
     def read(self, record: Mapping[str, Any]) -> Conversation:
         """The conversation in a row. It is empty if the row says that none of it is to be learned."""
-        row = Fields(record, [key.casefold() for key in _named_keys(self.config)] if self.corpus.version > 2 else ())
+        row = Fields(record, self.reserved)
         messages = [*self._history(row), *self._exchange(row)]
         if all(message.role != "system" for message in messages[:1]) and (system := row.text("system")):
             messages.insert(0, Message("system", system))
@@ -68,7 +67,7 @@ class ConversationReader:
         name = row.name_of("history")
         if name is None:
             return []
-        entries = _as_list(row.take(name))
+        entries = as_list(row.take(name))
         if entries is None:
             raise BadRecord(f"the field {name!r} must be a list of turns, or of pairs of a question and an answer")
         messages = []
@@ -84,7 +83,7 @@ class ConversationReader:
         """The row's own turns: a list of them, or a prompt and an answer, each of which may be a list."""
         question_key, answer_key = self.config.question_key, self.config.answer_key
         name = row.name_of(*TURN_LIST_KEYS)
-        if name and not row.name_of(named=question_key) and (turns := _as_list(row.record[name])) is not None:
+        if name and not row.name_of(named=question_key) and (turns := as_list(row.record[name])) is not None:
             row.take(name)
             return self._turns(turns)
 
@@ -123,14 +122,6 @@ class ConversationReader:
             self.reported.update(f"{kind} {name}" for name in new)
             names = ", ".join(map(repr, new))
             notice(f"These fields of a chat {kind} are not used: {names}. To use one, name it in {settings}.")
-
-
-def _as_list(value: Any) -> list[Any] | None:
-    """A list, which a table holds as JSON text."""
-    if isinstance(value, str):
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value)
-    return value if isinstance(value, list) else None
 
 
 def _has_text(message: Message) -> bool:

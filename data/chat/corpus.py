@@ -38,6 +38,7 @@ class ChatCorpus(TextCorpus):
 
     truncates = True
     can_change_seq_len = False
+    reserves_named_fields = True  # a field that the settings name loses its usual meaning
     pack = staticmethod(pack_conversations)
 
     def to_document(self, record: Any, text_key: str) -> Document:
@@ -48,7 +49,7 @@ class ChatCorpus(TextCorpus):
 
     def read_conversation(self, record: Mapping[str, Any]) -> Conversation:
         """The conversation in a row."""
-        return ConversationReader(self).read(record)
+        return ConversationReader(self, self.reserves_named_fields).read(record)
 
     def encoder(self, tokenizer: Tokenizer, seq_len: int) -> Encoder:
         """A conversation that is too long for a sequence keeps its start."""

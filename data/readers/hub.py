@@ -36,13 +36,6 @@ def is_hub_path(path: str) -> bool:
     return path.startswith("hf:") or bool(HUB_ADDRESS.match(path))
 
 
-def without_files(path: str) -> str:
-    """An address as versions 1 and 2 of the rules read it: a path inside the data set counted only after a revision."""
-    address = HUB_ADDRESS.match(path)
-    is_cut = address and address["files"] and not address["revision"] and "datasets/" in path[: address.start("name")]
-    return f"hf:{address['name']}" if address and is_cut else path
-
-
 class Snapshot:
     """One split of a data set at one commit, so that an upload cannot change the data of a run."""
 

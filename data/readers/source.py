@@ -43,7 +43,6 @@ class Source(ABC):
     is_remote: bool = False
     record_name: str = "record"  # what the numbers of its records count, for error messages
     compression: float = 1  # about how many bytes of text one stored byte holds
-    version: int = 3  # of the rules for reading. A stored run keeps those that it began with, and so its own batches.
 
     @abstractmethod
     def read(self, part: int) -> PartRecords:

@@ -17,6 +17,8 @@ NO_DELIMITER = "\uffff"  # no text has it. With one column, a comma can only be 
 class Table(SequentialFile):
     """The header is the first line that names a wanted column, so titles may come before it."""
 
+    keeps_one_column_whole = True
+    skips_padding = True  # spaces after each delimiter, and a Markdown fence around the table
     reported_quote = False
 
     def parse(self, stream: TextIO) -> Records:
@@ -27,10 +29,10 @@ class Table(SequentialFile):
         if not any(line.strip() for line in top):
             return
         header_line, delimiter, header = self._find_header(top)
-        if len(header) == 1 and self.version > 2:
+        if len(header) == 1 and self.keeps_one_column_whole:
             delimiter = NO_DELIMITER
-        is_padded = self.version > 1 and f"{delimiter} " in top[header_line - 1]
-        is_fenced = self.version > 1 and top[0].startswith("```")
+        is_padded = self.skips_padding and f"{delimiter} " in top[header_line - 1]
+        is_fenced = self.skips_padding and top[0].startswith("```")
         below = chain(top[header_line:], lines)
         reader = csv.reader(below, delimiter=delimiter, skipinitialspace=is_padded, strict=True)
         while True:
@@ -81,7 +83,7 @@ class Table(SequentialFile):
         delimiters = "\t,;|" if self.file.ending == ".tsv" else ",;\t|"
         for number, line in enumerate(top, 1):
             for delimiter in delimiters:
-                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=self.version > 1), [])
+                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=self.skips_padding), [])
                 header = [cell.strip() for cell in cells]
                 if wanted & {cell.casefold() for cell in header}:
                     return number, delimiter, header

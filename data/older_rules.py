@@ -1,6 +1,6 @@
-"""How format version 1 read and shuffled its data. A run that it began goes on with these rules and its own batches.
+"""How format versions 1 and 2 read and shuffled their data. A run that they began goes on with its own batches.
 
-Nothing here may change: `tests/data/released/` holds what that version gave. Only `splits.py` refers to this.
+These rules may not change: `tests/data/released/` holds what version 1 gave. Only `splits.py` applies them.
 """
 
 import glob
@@ -17,15 +17,15 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from config import DataConfig, SourceConfig, UserError
+from config import DataConfig, SourceConfig, UserError, notice
 from data.chat.corpus import ChatCorpus, prompt_excess
 from data.chat.turns import ROLES, search_query, split_reasoning
 from data.corpus import Corpus
-from data.opening import Opener, version_of
+from data.opening import Opener, Stored
 from data.readers import BadRecord, ReadOptions, SequentialFile, Source
 from data.readers.file import DataFile, ending_of
 from data.readers.finding import expand_pattern
-from data.readers.hub import HubDataset, without_files
+from data.readers.hub import HUB_ADDRESS, HubDataset
 from data.readers.json_records import open_json
 from data.readers.lines import MAX_RECORD_BYTES, LineFile, bounded_lines, check_encoding, too_long
 from data.readers.parquet import ParquetFile, looks_like_parquet
@@ -40,12 +40,49 @@ ENDINGS = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt", ".m
 ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.|$)|dataset_infos?\.json", re.IGNORECASE)
 
 
+def version_of(stored: Stored) -> int:
+    """The newest rules by which any of these corpora is read."""
+    return max((entry.get("version", 1) for entry in stored), default=Corpus.version)
+
+
+def keep_version(corpus: Corpus, version: int) -> None:
+    """Turn off what has been added to the rules since this version."""
+    corpus.version = version = min(corpus.version, version)
+    if isinstance(corpus, ChatCorpus):
+        corpus.reserves_named_fields = version > 2
+    for table in (source for source in corpus.sources if isinstance(source, Table)):
+        table.keeps_one_column_whole, table.skips_padding = version > 2, version > 1
+
+
+class Version2Opener(Opener):
+    """A path inside a Hub data set counted only after a revision."""
+
+    def open_hub(self, path: str, entry: SourceConfig, options: ReadOptions) -> list[Source]:
+        """The whole data set, if that is what the run began on."""
+        whole = _without_files(path)
+        if whole != path and f"{whole.removeprefix('hf:')}@main" in self.commits:
+            notice(f"This run began on all of {whole}, and goes on so. For {path} alone, add @main to the name.")
+            path = whole
+        return super().open_hub(path, entry, options)
+
+
+def _without_files(path: str) -> str:
+    address = HUB_ADDRESS.match(path)
+    is_cut = address and address["files"] and not address["revision"] and "datasets/" in path[: address.start("name")]
+    return f"hf:{address['name']}" if address and is_cut else path
+
+
+# The rest of this file is version 1.
+
+
 class _Text(TextCorpus):
     """Reads one part at a time, and samples from the starts of parts."""
 
+    fingerprint_prefix = b""
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.keep_version(1)
+        keep_version(self, 1)
         self.is_sequential[:] = False
 
     def sample(self, cap: int) -> tuple[list[Document], float]:
@@ -91,7 +128,7 @@ class Version1Opener(Opener):
 
     def open_hub(self, path: str, entry: SourceConfig, options: ReadOptions) -> list[Source]:
         """Always as a stream."""
-        return [HubDataset(without_files(path), entry)]
+        return [HubDataset(_without_files(path), entry)]
 
     def open_files(self, path: str, options: ReadOptions) -> list[Source]:
         """A folder gives all its files with a data ending, and a text file is cut into parts only by line."""
