@@ -16,7 +16,7 @@ IGNORED = -100  # the target of a token that has no loss
 CPU_CHUNK_TOKENS = {"compiled": 2048, "eager": 1024}
 LARGE_VOCABULARY = 4096  # above this, a CPU takes half as many
 # Enough to make a chunk's launches and weight casts cheap. Eager code keeps four times the bytes for each logit.
-GPU_CHUNK_LOGITS = {"compiled": 2**28, "eager": 2**26}
+GPU_CHUNK_LOGITS = {"compiled": 2**29, "eager": 2**26}
 
 
 def chunk_tokens(device: torch.device, vocab_size: int, compiled: bool = False) -> int:
