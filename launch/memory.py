@@ -10,7 +10,7 @@ import torch
 from config import Config
 from model import Precision
 from model.costs import Costs
-from model.kernels.attention import attention_kernel
+from model.kernels.attention import BLOCK_QUERIES, attention_kernel, suits_blocks
 from model.kernels.loss import chunk_tokens
 
 STATE = "weights, gradients and optimizer"
@@ -45,8 +45,11 @@ def expected_memory(
     kept = costs.compiled_bytes if compiled else costs.eager_bytes  # for each token, until the backward pass
     if config.data.isolates_documents:  # the mask, and each layer's copy of it as numbers
         kept += seq_len * (1 + itemsize * costs.layers)
-    if training_attention_kernel(config, costs, precision) == "math":  # every attention weight, and its inputs, in fp32
+    kernel = training_attention_kernel(config, costs, precision)
+    if kernel == "math":  # every attention weight, and its inputs, in fp32
         kept += 4 * costs.heads * (seq_len + 3 * costs.head_dim)
+    elif kernel == "blocked":  # the weights up to the end of each block
+        kept += itemsize * costs.heads * min(seq_len, (seq_len + BLOCK_QUERIES) // 2)
     if config.runtime.activation_checkpointing:
         kept = kept // costs.layers + 4 * costs.width * costs.layers
     backward = costs.eager_bytes // costs.layers  # one layer's gradients
@@ -63,7 +66,10 @@ def expected_memory(
 def training_attention_kernel(config: Config, costs: Costs, precision: Precision) -> str:
     """The attention kernel that training will get, with the keys repeated if no fused kernel takes grouped heads."""
     head_dim = min(costs.head_dim or config.model.head_width, 4096)  # so that an absurd setting takes no memory
-    call = (precision.device, precision.dtype, head_dim, config.data.isolates_documents)
+    is_masked = config.data.isolates_documents
+    if not is_masked and suits_blocks(precision.device, precision.dtype, config.model.seq_len, head_dim):
+        return "blocked"
+    call = (precision.device, precision.dtype, head_dim, is_masked)
     with torch.enable_grad():
         kernel = attention_kernel(*call, grouped=True)
         return attention_kernel(*call, grouped=False) if kernel == "math" else kernel

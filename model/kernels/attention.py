@@ -13,13 +13,15 @@ KERNEL_NAMES = {
     SDPBackend.CUDNN_ATTENTION.value: "cuDNN",
 }
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-QUERY_BLOCKS = 4
+BLOCK_QUERIES = 128
+SHORTEST_IN_BLOCKS = 32  # above the lengths at which model/costs.py counts, which looks for torch's kernel
 LONGEST_IN_BLOCKS = 8  # times `head_dim`. Blocks keep the attention weights, which must not outgrow what bf16 saves.
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
     """All are (batch, head, time, head_dim), and keys and values may have fewer heads. With no mask, it is causal."""
-    if mask is None and _suits_blocks(queries, keys):
+    trains_causally = torch.is_grad_enabled() and mask is None and queries.size(2) == keys.size(2)
+    if trains_causally and suits_blocks(queries.device, queries.dtype, queries.size(2), queries.size(3)):
         return attend_in_blocks(queries, keys, values)
     # cuDNN builds a plan for each new pair of lengths. Those are fixed in training, but not in decoding or scoring.
     lengths_vary = queries.is_cuda and not torch.is_grad_enabled()
@@ -36,7 +38,7 @@ def attend_in_blocks(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """Causal attention in which each block of queries meets only the keys up to its own end."""
     batch, heads, _, head_dim = queries.shape
     attended, end = [], 0
-    for block in (queries * head_dim**-0.5).chunk(QUERY_BLOCKS, dim=2):
+    for block in (queries * head_dim**-0.5).split(BLOCK_QUERIES, dim=2):
         start, end = end, end + block.size(2)
         stacked = block.reshape(batch, keys.size(1), -1, head_dim)  # the query heads of a group share one product
         scores = (stacked @ keys[:, :, :end].mT).view(batch, heads, -1, end)  # (batch, head, query, key)
@@ -46,10 +48,10 @@ def attend_in_blocks(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     return torch.cat(attended, dim=2)
 
 
-def _suits_blocks(queries: Tensor, keys: Tensor) -> bool:
-    """On a CPU, torch's kernel gains little from bf16 units, and compiled plain products gain much."""
-    is_compiled_bf16 = queries.is_cpu and queries.dtype == torch.bfloat16 and torch.compiler.is_compiling()
-    return is_compiled_bf16 and queries.size(2) == keys.size(2) <= LONGEST_IN_BLOCKS * queries.size(3)
+def suits_blocks(device: torch.device, dtype: torch.dtype, length: int, head_dim: int) -> bool:
+    """In training on a CPU, torch's kernel gains little from bf16 units, and plain products gain much."""
+    fits = SHORTEST_IN_BLOCKS <= length <= LONGEST_IN_BLOCKS * head_dim
+    return device.type == "cpu" and dtype == torch.bfloat16 and fits
 
 
 def kernel_takes_groups(queries: Tensor, mask: Tensor | None) -> bool:

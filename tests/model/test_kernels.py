@@ -18,7 +18,7 @@ def compiled(function, graphs):
     return torch.compile(function, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
 
 
-@pytest.mark.parametrize(("time", "kv_head"), [(32, 2), (13, 1), (3, 4), (1, 2)])
+@pytest.mark.parametrize(("time", "kv_head"), [(256, 2), (300, 1), (3, 4), (1, 2)])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.bfloat16, 0.02)])
 def test_attention_in_blocks_and_its_gradients(time, kv_head, dtype, tolerance):
     torch.manual_seed(0)
@@ -41,6 +41,7 @@ def test_attention_in_blocks_and_its_gradients(time, kv_head, dtype, tolerance):
         (torch.bfloat16, 32, 32, True, False),  # as with documents, or a fork's sliding window
         (torch.bfloat16, 1, 32, False, False),
         (torch.bfloat16, 128, 128, False, False),
+        (torch.bfloat16, 16, 16, False, False),
     ],
 )
 def test_blocks_are_used_only_where_they_are_right_and_small(dtype, queries, keys, masked, in_blocks):
@@ -50,8 +51,10 @@ def test_blocks_are_used_only_where_they_are_right_and_small(dtype, queries, key
     ]
     mask, graphs = torch.eye(queries, keys, dtype=torch.bool) if masked else None, []
     result = compiled(attention.attend, graphs)(*inputs, mask)
-    torch.testing.assert_close(result, attention.attend(*inputs, mask), atol=0.03, rtol=0.02)
+    with torch.no_grad():
+        torch.testing.assert_close(result, attention.attend(*inputs, mask), atol=0.03, rtol=0.02)
     assert ("softmax" in graphs[0]) == in_blocks
+    assert torch.equal(attention.attend(*inputs, mask), result)  # an eager step takes the same path
 
 
 def test_the_mask_drops_each_place_independently_at_its_rate():
