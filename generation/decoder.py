@@ -1,6 +1,5 @@
 """A batch of sequences that grow a token at a time, through the key-value cache."""
 
-import copy
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
@@ -8,9 +7,7 @@ import torch
 from torch import Tensor
 
 from config import UserError, require_list
-from interop.transformers_model import TransformersModel
 from model import LanguageModel
-from model.cache import LayerCache
 
 Allowed = Callable[[int], list[int] | None]  # from a sequence's index to the ids that may come next, or None for any
 
@@ -98,13 +95,5 @@ class Decoder:
         return self.model.project(self.model.decode(tokens, positions, self.cache)[:, -1])[:, : self.vocab_size].float()
 
     def _select(self, rows: list[int]) -> None:
-        chosen = torch.tensor(rows, dtype=torch.long, device=self.device)
-        self.positions = None if self.positions is None else self.positions[chosen]
-        if isinstance(self.model, TransformersModel):  # which has an entry for each sequence
-            repeats = len(set(rows)) < len(rows)
-            self.cache = [copy.deepcopy(self.cache[row]) if repeats else self.cache[row] for row in rows]
-        elif all(isinstance(layer, LayerCache) for layer in self.cache):
-            for layer in self.cache:
-                layer.select(chosen)
-        else:  # a cache of any other kind is filled again
-            self.cache = []
+        self.positions = None if self.positions is None else self.positions[rows]
+        self.cache = self.model.select_cache(self.cache, rows)

@@ -81,6 +81,11 @@ class TransformersModel(LanguageModel):
         """An empty cache. `decode` gives it an entry for each sequence: its tokens, and transformers' own cache."""
         return []
 
+    def select_cache(self, cache: list[Any], rows: list[int]) -> list[Any]:
+        """The entries of these sequences. transformers changes an entry in place, so no two may share one."""
+        repeats = len(set(rows)) < len(rows)
+        return [copy.deepcopy(cache[row]) if repeats else cache[row] for row in rows]
+
     def _decode_with_cache(self, tokens: Tensor, positions: Tensor | None, cache: list[Any]) -> Tensor:
         """One sequence at a time, without the padding on its left."""
         if not cache:

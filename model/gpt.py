@@ -93,6 +93,15 @@ class GPT(LanguageModel):
         """An empty key-value cache for `decode`, with room for `capacity` positions."""
         return [LayerCache(capacity) for _ in self.blocks]
 
+    def select_cache(self, cache: list[LayerCache], rows: list[int]) -> list[LayerCache]:
+        """In place. A fork's cache of another kind is filled again."""
+        if not all(isinstance(layer, LayerCache) for layer in cache):
+            return []
+        chosen = torch.tensor(rows, dtype=torch.long, device=self.embedding.weight.device)
+        for layer in cache:
+            layer.select(chosen)
+        return cache
+
     def compiled_parts(self) -> list[nn.Module]:
         """Equal blocks share one graph, so depth costs no compile time."""
         return [*self.blocks, self.norm]

@@ -34,6 +34,10 @@ class LanguageModel(nn.Module, ABC):
     def new_cache(self, capacity: int) -> list[Any]:
         """An empty cache for `decode`, with room for `capacity` positions."""
 
+    def select_cache(self, cache: list[Any], rows: list[int]) -> list[Any]:
+        """The cache of these sequences, of which one may be named twice. An empty result has them read again."""
+        return []
+
     def compiled_parts(self) -> list[nn.Module]:
         """The modules that training compiles one by one. Each must run exactly once in a pass."""
         return []

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from config import UserError, get_config
 from launch import machine
 from launch.memory import best_size_up_to
-from model import Objective, Precision
+from model import Objective, Precision, build_model
 from model import layers as linear
 from training import Trainer, step, train_model
 from training.step import LossScale
@@ -97,6 +97,28 @@ def test_the_memory_estimate_knows_masks_and_the_math_kernel(configure, masked, 
             loss = Objective(model)(tokens, tokens, tokens if masked else None, torch.ones(()))
         estimate = expected_memory(config, 300, Precision(CPU), 1)["activations"]
     assert loss.requires_grad and estimate == pytest.approx(sum(saved.values()), rel=0.35)
+
+
+def test_the_memory_estimate_knows_the_weights_that_blocks_keep(configure, monkeypatch):
+    shape, saved = {"seq_len": 512, "d_model": 64, "q_head": 8, "head_dim": 64}, {}
+    config = configure(**{f"model__{key}": value for key, value in shape.items()})
+    model, tokens, precision = (
+        build_model(config.model, 300),
+        torch.zeros(1, 512, dtype=torch.long),
+        Precision(CPU, "bf16"),
+    )
+
+    def note(tensor):
+        if tensor.ndim == 4 and tensor.size(1) == 8 and tensor.size(2) == 128 and tensor.is_floating_point():
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()  # a block's softmax
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), precision.autocast():
+        hidden = model.decode(tokens)
+    with_blocks = expected_memory(config, 300, precision, 1)["activations"]
+    monkeypatch.setattr("launch.memory.suits_blocks", lambda *_: False)
+    without = expected_memory(config, 300, precision, 1)["activations"]
+    assert hidden.requires_grad and with_blocks - without == sum(saved.values()) > 0
 
 
 def test_the_math_kernel_is_announced(configure, capsys):
