@@ -122,12 +122,12 @@ def make_plan(
         limit = most_tokens(config, budget.epoch_tokens)
         return resolve_length(config, checkpoint, size, lambda: splits.estimate_tokens(tokenizer), step_seconds, limit)
 
-    def estimate() -> float:
-        return config.batch_tokens * costs.flops_per_token / (flops_per_second or 1)
-
-    if resumed or rehearse is None:
-        return plan_for(resumed.length if resumed else length_at(estimate))
-    return plan_for(length_at(lambda: seconds_per_step(lambda: rehearse(plan_for(length_at(estimate))), config, world)))
+    if resumed:
+        return plan_for(resumed.length)
+    plan = plan_for(length_at(lambda: config.batch_tokens * costs.flops_per_token / (flops_per_second or 1)))
+    if rehearse and config.training.max_minutes:  # the estimate is good enough to build the steps that are timed
+        return plan_for(length_at(lambda: seconds_per_step(lambda: rehearse(plan), config, world)))
+    return plan
 
 
 def plan_without_data(config: Config, flops_per_second: float | None) -> tuple[Config, Costs, Precision]:
