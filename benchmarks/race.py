@@ -30,7 +30,7 @@ STEPS = {"short": 244, "long": 977}
 SEEDS = {"short": (23, 24, 25), "long": (23,)}
 VALIDATE_EVERY = {"short": 61, "long": 122}
 PLOTTED = ("standard", "speedrun", "sprint", "nanochat", "transformers")  # other runs are validated only at the end
-# The batch size and the steps of the shortened speedrun, which on the books just reaches nanochat's final score.
+# The batch size and the steps of the shortened speedrun, which on the books just reaches nanochat's score in fp32.
 SPRINTS = {"short": (8, 256), "long": (16, 608)}
 # The best of our search in the short race, which docs/benchmarks.md lists.
 NANOCHAT_RECIPE = NanochatRecipe(0.03, 0.225, 0.006, 0.75, weight_decay=0.1, warmup_steps=5)

@@ -12,7 +12,7 @@ from experiments.comparison import Result
 from model.costs import count_parameters
 from model.variants import build_skeleton
 
-ROUNDS, STEPS = 7, 8
+ROUNDS, STEPS = 21, 8  # on a shared machine, the medians of 7 rounds differ by 15% from run to run
 SHORTENED = "speedrun, shortened"
 CONTESTANTS = {"standard": OURS, "speedrun": SPEEDRUN, "nanochat": NANOCHAT, "transformers": EAGER}
 COLORS = {"standard": "C0", "speedrun": "C2", SHORTENED: "C2", "nanochat": "C1", "transformers": "C7"}
