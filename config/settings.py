@@ -105,7 +105,7 @@ class GrpoConfig(Section):
     """[Learning from rewards](reasoning.md). It needs `training.init_from`, and `"grpo": {}` takes the defaults."""
 
     reward: str = "exact_match"
-    """An entry of `REWARDS` in `training/grpo/rewards.py`, which has `exact_match` and `last_number`."""
+    """An entry of `REWARDS` in `finetuning/grpo/rewards.py`, which has `exact_match` and `last_number`."""
     group_size: Annotated[int, Field(ge=2)] = 8
     """The number of replies to each question. `generation.max_new_tokens` limits their length."""
     temperature: Positive = 1.0

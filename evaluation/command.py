@@ -9,7 +9,6 @@ from config import Config, DataConfig, UserError, get_config, notice, printable,
 from config.messages import markdown_table
 from data import Corpus, OrderedBatches, Splits, held_out_corpora, validation_corpora
 from evaluation.answers import Question
-from evaluation.questions import open_questions, questions_of
 from evaluation.scoring import BATCH_TOKENS, score_task
 from evaluation.tasks import load_tasks
 from evaluation.validation import evaluating, score_corpus, summarise
@@ -95,6 +94,8 @@ def _open(
         return load_tasks(tasks, limit), [] if tasks and not data else _open_text(name, stored, config)
     if run.documents_from_python or run.config.grpo.reward != "exact_match":
         raise UserError(f"{name} was not validated by exact match on a file. Say what to score, with --task or --data.")
+    from finetuning.grpo.questions import open_questions, questions_of
+
     splits = open_questions(run.config.model_copy(update={"data": config.data}), stored.tokenizer, run.train)
     return {corpus.name or "validation": questions_of(corpus)[:limit] for corpus in splits.validation}, []
 

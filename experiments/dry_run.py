@@ -8,11 +8,11 @@ import torch
 from config import Config, UserError, notice
 from data import missing_downloads, without_unused_origin
 from evaluation import load_tasks
+from interop.milestones import check_exports
 from launch import World, make_plan
 from launch.advice import advice, describe_batch, describe_corpus, describe_shape, describe_time
 from launch.disk import describe_disk, disk_warnings
 from launch.execution import plan_execution
-from launch.exports import check_exports
 from launch.machine import unusable_gpu
 from launch.memory import expected_memory
 from launch.plan import construct_model, plan_without_data
@@ -30,7 +30,7 @@ def dry_run(config: Config, card: str | None = None) -> Iterator[str]:
     rule, speed = optimizer_entry(config).defaults, _speed_of(card) if card else None
     load_tasks(config.training.tasks, config.training.task_limit)
     if config.grpo:
-        from training.grpo.rewards import find_reward  # pretraining never imports it
+        from finetuning.grpo.rewards import find_reward  # pretraining never imports it
 
         find_reward(config.grpo.reward)
     if config.runtime.device == "auto" and (problem := unusable_gpu()):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from config import Config, ModelConfig
 from config.section import Section
-from evaluation.questions import questions_of
+from finetuning.grpo.questions import questions_of
 from launch.disk import disk_warnings
 from launch.plan import Plan
 from launch.repeats import is_regularised, most_epochs, most_tokens

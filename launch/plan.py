@@ -10,11 +10,11 @@ from torch import nn
 from checkpoint import Description, Length
 from config import Config, ModelConfig, UserError
 from data import Cursor, Splits, download_missing, open_splits
-from evaluation.questions import open_questions
+from finetuning.grpo.questions import open_questions
 from interop import StoredModel
+from interop.milestones import check_exports
 from interop.transformers_model import TransformersModel
 from launch.execution import Execution, plan_execution, settle_precision
-from launch.exports import check_exports
 from launch.length import resolve_length, seconds_per_step, too_short_error
 from launch.machine import check_machine
 from launch.recipe import OptimizerRule, with_recipe

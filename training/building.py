@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from config import UserError, notice
+from finetuning.lora import add_adapters, chat_token_ids, stored_name
 from interop import StoredModel
+from interop.milestones import check_exports
 from interop.probe import custom_class, loss_is_unchanged, record_probe
 from interop.transformers_model import TransformersModel
 from launch import Plan, World
-from launch.exports import check_exports
 from launch.plan import ModelArgument, construct_model
 from model import LanguageModel, Objective
-from training.lora import add_adapters, chat_token_ids, stored_name
 from training.sharding import shard
 
 INSIST = "training.allow_changed_model=true"

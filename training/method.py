@@ -27,7 +27,7 @@ def build_method(
 ) -> tuple[TrainStep, Evaluator]:
     """The run's step, and its evaluator."""
     if plan.config.grpo:
-        from training.grpo.step import GrpoEvaluator, GrpoStep  # pretraining never imports it
+        from finetuning.grpo.step import GrpoEvaluator, GrpoStep  # pretraining never imports it
 
         grpo_step = GrpoStep(plan, world, model, optimizer, reward)
         return grpo_step, GrpoEvaluator(plan, grpo_step)

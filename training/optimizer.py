@@ -8,8 +8,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from config import Config, OptimizerConfig, UserError
+from finetuning.lora import stored_name
 from launch.recipe import OptimizerRule, adamw_defaults, muon_defaults
-from training.lora import stored_name
 from training.muon import MuonAdamW
 
 OptimizerArgument = Optimizer | Callable[[Iterable[Any]], Optimizer] | None

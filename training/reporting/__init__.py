@@ -2,13 +2,13 @@
 
 from checkpoint.run_logs import read_metrics
 from config import Config
+from interop.weights_and_biases import WeightsAndBiases
 from training.callbacks import Callback
 from training.reporting.console import Console
 from training.reporting.inspection import LayerNorms, MilestoneExports, Profiler
 from training.reporting.logs import LossLog, MetricsFile, TensorBoard, last_metrics
 from training.reporting.provenance import record_start
 from training.reporting.summary import summarise
-from training.reporting.weights_and_biases import WeightsAndBiases
 
 __all__ = ["built_in_callbacks", "last_metrics", "read_metrics", "record_start", "summarise"]
 

@@ -28,6 +28,6 @@ def find_reward(name: str) -> Reward:
     if name not in REWARDS:
         raise UserError(
             f"grpo.reward is {name!r}, but the rewards are {', '.join(REWARDS)}. "
-            "Add yours to REWARDS in training/grpo/rewards.py, or pass it as Trainer(reward=...)."
+            "Add yours to REWARDS in finetuning/grpo/rewards.py, or pass it as Trainer(reward=...)."
         )
     return REWARDS[name]

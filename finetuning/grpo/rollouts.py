@@ -9,12 +9,12 @@ from typing import NamedTuple
 from config import GenerationConfig, RunError
 from evaluation import evaluating
 from evaluation.answers import Question, reply_metrics
+from finetuning.grpo.rewards import Reward
 from generation.prompts import Prompt
 from generation.replies import Reply, complete
 from launch import Plan
 from model import LanguageModel
 from tokenizer import ChatEncoder
-from training.grpo.rewards import Reward
 from training.sharding import root_gathered
 from training.step import TrainStep
 

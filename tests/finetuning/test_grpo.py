@@ -16,10 +16,10 @@ from config import GenerationConfig, RunError, UserError, get_config
 from data import Batch
 from evaluation import evaluate_model
 from experiments.dry_run import dry_run
+from finetuning.grpo.rewards import REWARDS
 from generation import reply
 from interop import export_model, load_model
 from training import Trainer, train_model
-from training.grpo.rewards import REWARDS
 
 QUESTIONS = [{"question": f"Is {number} odd?", "answer": "yes"} for number in range(20)]
 
@@ -226,4 +226,4 @@ def test_pretraining_does_not_import_the_package(base_settings, tmp_path):
     with pytest.raises(UserError, match='a section "grpo"'):
         Trainer(config, reward=lambda row, reply: 1)
     code = f"import firstlight as f, sys; f.train_model(f.get_config({settings_file(config)!r}))"
-    run_forked("-c", f"{code}; assert 'training.grpo' not in sys.modules")
+    run_forked("-c", f"{code}; assert 'finetuning.grpo' not in sys.modules")

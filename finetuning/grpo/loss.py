@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from data import Batch
+from finetuning.grpo.rollouts import Group
 from model import IGNORED, Objective
-from training.grpo.rollouts import Group
 
 
 def advantages_of(rewards: Sequence[float]) -> list[float]:

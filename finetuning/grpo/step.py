@@ -9,14 +9,14 @@ import torch
 
 from config import GenerationConfig, UserError, notice
 from data import Batch, Cursor
-from evaluation.questions import questions_of
+from finetuning.grpo.loss import PolicyLoss
+from finetuning.grpo.questions import questions_of
+from finetuning.grpo.rewards import Reward, find_reward
+from finetuning.grpo.rollouts import Rollouts
 from launch import Plan, World
 from launch.plan import ModelArgument
 from model import LanguageModel
 from training.evaluator import Evaluator
-from training.grpo.loss import PolicyLoss
-from training.grpo.rewards import Reward, find_reward
-from training.grpo.rollouts import Rollouts
 from training.optimizer import OptimizerArgument
 from training.step import TrainStep
 

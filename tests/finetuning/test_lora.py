@@ -7,10 +7,10 @@ from fixtures import assert_same_run, write_jsonl
 from transformers import AutoModelForCausalLM
 
 from config import GenerationConfig
+from finetuning.lora import TokenRows
 from generation import Chat
 from interop import export_model, load_model
 from training import Trainer
-from training.lora import TokenRows
 from training.optimizer import make_optimizer
 
 TOKENS = torch.arange(40).view(2, 20)

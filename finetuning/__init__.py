@@ -1,0 +1,1 @@
+"""Chat tuning, LoRA and learning from rewards. Pretraining never loads this package."""
