@@ -4,6 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
+from decimal import Decimal
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
@@ -17,6 +18,9 @@ from model import LanguageModel
 from tokenizer import ChatEncoder, Message, Tokenizer
 
 THOUSANDS_COMMA = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
+# Digits after a leading zero, as in 007, are a code and not a number.
+DECIMAL = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)(e[-+]?\d{1,3})?")
+NUMBER_IN_TEXT = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:\.\d+)?|(?<![\w.])\.\d+)(?:/\d+|e[-+]?\d+)?")
 # lm-evaluation-harness's two ways to find the answer in a reply to GSM8K: "flexible-extract" and "strict-match".
 ANY_NUMBER, MARKED_NUMBER = re.compile(r"-?[$0-9.,]{2,}|-?[0-9]+"), re.compile(r"#### (-?[0-9.,]+)")
 
@@ -50,8 +54,23 @@ def read_answer(record: Mapping[str, Any]) -> str:
 
 def normalise(text: str) -> str:
     """The one rule for both a reply and its answer. docs/reasoning.md states it."""
-    text = THOUSANDS_COMMA.sub("", text.rpartition("####")[2].replace("$", ""))
+    text = THOUSANDS_COMMA.sub("", text.rpartition("####")[2].replace("$", "").replace("\N{MINUS SIGN}", "-"))
     return " ".join(unicodedata.normalize("NFC", text).lower().split()).removesuffix(".")
+
+
+def is_right(reply: str, answer: str) -> bool:
+    """Whether a reply is the answer: the same text once both are normalised, or an equal number."""
+    given = normalise(reply)
+    expected = normalise(answer)
+    if DECIMAL.fullmatch(given) and DECIMAL.fullmatch(expected):
+        return Decimal(given) == Decimal(expected)
+    return given == expected
+
+
+def last_number(reply: str) -> str:
+    """Return the last number in a reply, or an empty string. A fraction such as 3/4 is one number."""
+    numbers = NUMBER_IN_TEXT.findall(normalise(reply))
+    return numbers[-1] if numbers else ""
 
 
 def extract_gsm8k(text: str, strict: bool = False) -> str:
