@@ -1,10 +1,10 @@
 """Conversations to ids. Training, chat and the exports all use the one Jinja template that a tokenizer carries."""
 
+import datetime
 import json
 import os
 import re
 from collections.abc import Sequence
-from datetime import date
 from typing import NamedTuple, NoReturn
 
 import jinja2
@@ -13,42 +13,7 @@ from tokenizers import AddedToken
 
 from config import UserError
 from tokenizer.bpe import Tokenizer
-
-# A system turn and a search result are bare text. A turn that ends in a search request stays open.
-NATIVE_TEMPLATE = """\
-{{- bos_token -}}
-{%- for message in messages -%}
-  {%- if message.role == 'user' -%}
-    {{- '<user>' + message.content -}}
-  {%- elif message.role == 'assistant' -%}
-    {{- '<ai>' -}}
-    {%- if message.reasoning_content -%}{{- '<think>' + message.reasoning_content + '</think>' -}}{%- endif -%}
-    {{- message.content -}}
-    {%- if not message.content.endswith('<search_end>') -%}{{- eos_token -}}{%- endif -%}
-  {%- else -%}
-    {{- message.content -}}
-  {%- endif -%}
-{%- endfor -%}
-{%- if add_generation_prompt -%}{{- '<ai>' -}}{%- endif -%}
-"""
-
-# For imported models that bring no template, and have no chat tokens.
-PLAIN_TEMPLATE = """\
-{{- bos_token -}}
-{%- for message in messages -%}
-  {%- if message.role == 'user' -%}
-    {{- '### Instruction:\\n' + message.content + '\\n\\n' -}}
-  {%- elif message.role == 'assistant' -%}
-    {{- '### Response:\\n' -}}
-    {%- if message.reasoning_content -%}{{- '<think>' + message.reasoning_content + '</think>' -}}{%- endif -%}
-    {{- message.content -}}
-    {%- if not message.content.endswith('<search_end>') -%}{{- eos_token -}}{%- endif -%}
-  {%- else -%}
-    {{- message.content + '\\n\\n' -}}
-  {%- endif -%}
-{%- endfor -%}
-{%- if add_generation_prompt -%}{{- '### Response:\\n' -}}{%- endif -%}
-"""
+from tokenizer.templates import NATIVE_TEMPLATE, PLAIN_TEMPLATE  # noqa: F401  (until its users have moved)
 
 LEADING_THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 SEARCH_REQUEST = re.compile(r"<search_start>(.*?)<search_end>", re.DOTALL)
@@ -87,19 +52,24 @@ class TemplateError(UserError):
 class ChatEncoder:
     """Renders conversations with a tokenizer's chat template, and tokenizes them."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, date: str | None = None) -> None:
+        """`date` is the day that a template is told, in ISO format. A run has one, and otherwise it is today."""
         self.tokenizer = tokenizer
-        self.template = _compile_template(tokenizer.conventions.chat_template)
+        source = tokenizer.conventions.chat_template
+        day = datetime.date.fromisoformat(date) if date else datetime.date.today()
+        self.template = _compile_template(source, day)
+        self.fingerprint = f"{source}{day}" if "strftime_now" in source else source  # all that decides the ids
         # In this copy, a flagged spelling is a token of its own, which `real_ids` maps to the special token.
         self.backend = tokenizer.new_backend()
         self.real_ids: dict[int | None, int] = {}
         for index, token in self.backend.get_added_tokens_decoder().items():
             if token.special:
                 flagged = CONTROL + token.content
-                self.backend.add_tokens(
-                    [AddedToken(flagged, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)]
-                )
+                added = AddedToken(flagged, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
+                self.backend.add_tokens([added])
                 self.real_ids[self.backend.token_to_id(flagged)] = index
+        self.end_of_turn_id = self._find_end_of_turn()
+        self.stop_ids = tokenizer.stop_ids | ({self.end_of_turn_id} if self.end_of_turn_id is not None else set())
 
     def encode_prompt(self, messages: Sequence[Message]) -> list[int]:
         """The conversation so far, and the opening of the assistant's next turn."""
@@ -122,9 +92,19 @@ class ChatEncoder:
             limit = len(through) if text.startswith(through) else len(text)
             for position in (position for position, end in enumerate(ends) if len(before) < end <= limit):
                 loss_mask[position] = True
-                if ids[position] in self.tokenizer.stop_ids:
+                if ids[position] in self.stop_ids:
                     break
         return ids, loss_mask
+
+    def _find_end_of_turn(self) -> int | None:
+        """Return the special token that follows an answer, which a base model's files often omit from their stops."""
+        turns = [Message("user", "Question"), Message("assistant", "Sample answer"), Message("user", "Question")]
+        try:
+            after = self._render(self._escape(turns)).partition("Sample answer")[2].lstrip()
+        except TemplateError:
+            return None
+        token = self.tokenizer.spelling.match(after, 1) if after.startswith(CONTROL) else None
+        return self.tokenizer.special_ids[token[0]] if token else None
 
     def _escape(self, messages: Sequence[Message]) -> list[dict[str, str]]:
         return [
@@ -165,7 +145,7 @@ class ChatEncoder:
         return [self.real_ids.get(index, index) for index in encoding.ids], [end for _, end in encoding.offsets]
 
 
-def _compile_template(source: str) -> jinja2.Template:
+def _compile_template(source: str, day: datetime.date) -> jinja2.Template:
     """A template comes from a file, so it runs in Jinja's sandbox, with the functions that transformers offers."""
 
     def raise_exception(message: str) -> NoReturn:
@@ -174,7 +154,7 @@ def _compile_template(source: str) -> jinja2.Template:
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
-    sandbox.globals.update(raise_exception=raise_exception, strftime_now=date.today().strftime)
+    sandbox.globals.update(raise_exception=raise_exception, strftime_now=day.strftime)
     sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
     try:
         return sandbox.from_string(re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", source))

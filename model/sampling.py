@@ -1,0 +1,153 @@
+"""The one sampling loop: a batch of sequences that grow a token at a time, through the key-value cache."""
+
+import random
+from collections.abc import Container, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from config import GenerationConfig, RunError
+from model.interface import LanguageModel
+
+
+class Sample:
+    """One growing sequence. It has random numbers of its own, so its tokens do not depend on its batch."""
+
+    allowed: list[int] | None = None  # a subclass may restrict the next token to these
+
+    def __init__(self, prompt: Sequence[int], max_new_tokens: int, stop_ids: Container[int], seed: str | None) -> None:
+        self.context = list(prompt)
+        self.tokens_left = max_new_tokens
+        self.stop_ids = stop_ids
+        self.random = random.Random(seed)
+        self.ids: list[int] = []  # the new ones, with the token that ended them
+        self.log_probs: list[float] = []  # before temperature and filters
+        self.stopped = False
+
+    def add(self, token: int, log_prob: float) -> None:
+        """Record the next token."""
+        self.ids.append(token)
+        self.log_probs.append(log_prob)
+        self.tokens_left -= 1
+        self.stopped = token in self.stop_ids
+
+
+def sample_seed(settings: GenerationConfig, prompt: int, sample: int = 0) -> str | None:
+    """Return the seed for one sample of one prompt, or None if the settings have no seed."""
+    return None if settings.seed is None else f"{settings.seed}/{prompt}/{sample}"
+
+
+def choose_tokens(logits: Tensor, samples: Sequence[Sample], settings: GenerationConfig) -> Tensor:
+    """logits (batch, vocab_size) -> the next ids (batch, 1)"""
+    logits = logits.clone()
+    for row, sample in enumerate(samples):
+        if settings.repetition_penalty != 1:
+            seen = logits[row, sample.context]
+            logits[row, sample.context] = seen * settings.repetition_penalty ** -seen.sign()
+        if sample.allowed:
+            kept = logits[row, sample.allowed]
+            logits[row] = -torch.inf
+            logits[row, sample.allowed] = kept
+    if settings.temperature == 0:
+        return logits.argmax(dim=1, keepdim=True)
+    logits = (logits - logits.amax(dim=1, keepdim=True)) / settings.temperature  # cannot overflow
+    candidates = torch.arange(logits.size(1), device=logits.device).expand_as(logits)
+    if settings.top_k or settings.top_p < 1:
+        logits, candidates = logits.topk(min(settings.top_k or logits.size(1), logits.size(1)))
+    cumulative = logits.softmax(dim=1).cumsum(dim=1)
+    last = (cumulative[:, :-1] < settings.top_p).sum(dim=1, keepdim=True)  # the candidate that completes top-p
+    noise = torch.tensor([[1 - sample.random.random()] for sample in samples], device=logits.device)  # in (0, 1]
+    chosen = torch.searchsorted(cumulative, noise * cumulative.gather(1, last))
+    return candidates.gather(1, chosen.minimum(last))
+
+
+class Decoder:
+    """Runs the model on the samples' contexts, and reads only what its cache does not hold yet."""
+
+    def __init__(self, model: LanguageModel, steps: int) -> None:
+        self.model = model
+        self.steps = steps  # the most tokens that a context will gain
+        self.device = next(model.parameters()).device
+        self.cache: list[Any] = []
+        self.is_padded = False
+
+    def hidden_states(self, contexts: list[list[int]]) -> Tensor:
+        """Return the model's output at the end of each context, (batch, width)."""
+        if not getattr(self.model, "cache_is_exact", True):
+            return torch.cat([self.model.decode(self._tensor([ids]))[:, -1] for ids in contexts])
+        if self.cache:
+            positions = self._tensor([[len(ids) - 1] for ids in contexts]) if self.is_padded else None
+            return self.model.decode(self._tensor([ids[-1:] for ids in contexts]), positions, self.cache)[:, -1]
+        distinct: dict[tuple[int, ...], int] = {}  # the samples of one prompt share its computation
+        rows = [distinct.setdefault(tuple(ids), len(distinct)) for ids in contexts]
+        width = max(map(len, distinct))
+        shortest = min(map(len, distinct))
+        self.is_padded = shortest < width
+        tokens = self._tensor([[0] * (width - len(ids)) + list(ids) for ids in distinct])
+        # Each pad has position 0, as a document of its own, so no later token sees it.
+        positions = self._tensor([[0] * (width - len(ids)) + list(range(len(ids))) for ids in distinct])
+        self.cache = self.model.new_cache(width + min(self.steps, self.model.config.seq_len - shortest))
+        hidden = self.model.decode(tokens, positions if self.is_padded else None, self.cache)[:, -1]
+        self.select(rows, len(distinct))
+        return hidden[rows]
+
+    def select(self, rows: list[int], batch_size: int) -> None:
+        """Go on with these rows of the batch."""
+        if self.cache and len(rows) != batch_size:
+            self.cache = self.model.select_cache(self.cache, rows)
+
+    def _tensor(self, rows: list[list[int]]) -> Tensor:
+        return torch.tensor(rows, device=self.device)
+
+
+@torch.no_grad()
+def grow(model: LanguageModel, samples: Sequence[Sample], settings: GenerationConfig, vocab_size: int) -> Iterator:
+    """Add a token below `vocab_size` to each unfinished sample, and yield, until all are finished."""
+    seq_len = model.config.seq_len
+    decoder = Decoder(model, max((sample.tokens_left for sample in samples), default=0))
+    while samples:
+        for sample in samples:
+            if len(sample.context) > seq_len:  # it keeps its first token and its newest, in 3/4 of the room
+                del sample.context[1 : len(sample.context) - max(seq_len * 3 // 4 - 1, 0)]
+                decoder.cache = []
+        logits = model.project(decoder.hidden_states([sample.context for sample in samples]))[:, :vocab_size].float()
+        if not logits.amax(dim=1).isfinite().all():
+            raise RunError("The model's logits are not finite. Its weights have diverged, or fp16 has overflowed.")
+        tokens = choose_tokens(logits, samples, settings)
+        log_probs = logits.log_softmax(dim=1).gather(1, tokens)
+        for sample, token, log_prob in zip(samples, tokens[:, 0].tolist(), log_probs[:, 0].tolist(), strict=True):
+            sample.context.append(token)
+            sample.add(token, log_prob)
+        yield
+        # The last rows take the places of the finished ones, so that little of the cache moves.
+        goes_on = [not sample.stopped and sample.tokens_left > 0 for sample in samples]
+        kept = [row for row in range(len(samples)) if goes_on[row]]
+        rows = [row if goes_on[row] else kept.pop() for row in range(len(kept))]
+        if rows:
+            decoder.select(rows, len(samples))
+        samples = [samples[row] for row in rows]
+
+
+def continue_ids(
+    model: LanguageModel, prompts: Sequence[Sequence[int]], settings: GenerationConfig, tokenizer: Any = None
+) -> list[list[int]]:
+    """Return the new ids for each prompt. With a tokenizer, they end before its first stop token."""
+    stop_ids = tokenizer.stop_ids if tokenizer else ()
+    samples = [
+        Sample(prompt, settings.max_new_tokens, stop_ids, sample_seed(settings, index))
+        for index, prompt in enumerate(prompts)
+    ]
+    for _ in grow(model, samples, settings, (tokenizer or model).vocab_size):
+        pass
+    return [sample.ids[:-1] if sample.stopped else sample.ids for sample in samples]
+
+
+def continue_prompts(model: LanguageModel, tokenizer: Any, prompts: list[str], settings: GenerationConfig) -> list[str]:
+    """Return the text that follows each prompt, up to an end token or a stop string."""
+    encoded = [tokenizer.encode_prompt(prompt) for prompt in prompts]
+    texts = []
+    for prompt, ids in zip(encoded, continue_ids(model, encoded, settings, tokenizer), strict=True):
+        text = tokenizer.decode(prompt + ids)[len(tokenizer.decode(prompt)) :]  # alone, a leading space may be lost
+        texts.append(min((text.partition(stop)[0] for stop in settings.stop), key=len, default=text))
+    return texts
