@@ -4,7 +4,7 @@ from model.auxiliary import Auxiliary
 from model.block import Block
 from model.gpt import GPT
 from model.interface import LanguageModel
-from model.kernels.loss import IGNORED, fused_loss, token_losses
+from model.kernels.loss import IGNORED
 from model.objective import Objective
 from model.precision import Precision, choose_device, choose_precision, has_bf16_units
 from model.variants import build_gpt, build_model
@@ -21,7 +21,5 @@ __all__ = [
     "build_model",
     "choose_device",
     "choose_precision",
-    "fused_loss",
     "has_bf16_units",
-    "token_losses",
 ]

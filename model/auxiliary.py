@@ -1,7 +1,11 @@
 """How a layer adds a loss or a metric of its own, such as the balance loss of a mixture of experts."""
 
+from collections import defaultdict
+
 import torch
 from torch import Tensor, nn
+
+from model.kernels.loss import IGNORED
 
 
 class Auxiliary(nn.Module):
@@ -41,3 +45,27 @@ class Auxiliary(nn.Module):
         is_token = self.is_token(x).flatten()
         weights = is_token / is_token.sum()
         return (x.flatten(0, 1).movedim(0, -1) * weights).sum(dim=-1)
+
+
+def token_mask(targets: Tensor) -> Tensor:
+    """False at the padding, which follows a sequence's last target. A prompt has no targets, but comes before one."""
+    mask = (targets != IGNORED).flip(1).cumsum(1).flip(1) > 0
+    mask[0, :1].fill_(True)  # so that a mean exists even in a micro-batch that is all padding, which weighs nothing
+    return mask
+
+
+def auxiliary_terms(auxiliaries: list[Auxiliary], targets: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Take the layers' losses and metrics. They are means, so each counts once for every token with a target."""
+    if not auxiliaries:
+        return {}, {}
+    losses = defaultdict(list)
+    metrics = defaultdict(list)
+    for auxiliary in auxiliaries:
+        for name, value in auxiliary.losses.items():
+            losses[name].append(value)
+        for name, value in auxiliary.metrics.items():
+            metrics[name].append(value)
+        auxiliary.reset(auxiliary.token_mask)  # a recomputed block must find what it found the first time
+    count = (targets != IGNORED).sum()
+    summed = {name: torch.stack(values).sum() * count for name, values in losses.items()}
+    return summed, {name: torch.stack(values).mean() * count for name, values in metrics.items()}

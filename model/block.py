@@ -29,8 +29,9 @@ class SwiGLU(nn.Module):
 class Block(nn.Module):
     """A pre-norm transformer block. It is the unit that is compiled, sharded and recomputed."""
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, index: int = 0) -> None:
         super().__init__()
+        self.index = index  # of its layer, from 0
         self.attention_norm = RMSNorm(config.d_model, config.norm_eps)
         self.attention = Attention(config)
         self.feed_forward_norm = RMSNorm(config.d_model, config.norm_eps)

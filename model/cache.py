@@ -12,18 +12,20 @@ class LayerCache:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.length = 0
+        self.length = 0  # of the keys and values
+        self.tokens_seen = 0  # before the current call of `decode`, also in a layer that stores no keys
         self.state: dict[str, Tensor] = {}  # whatever else a layer must remember, by name, each (batch, ...)
 
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Store the new positions, and return all so far. All are (batch, kv_head, time, head_dim)."""
         batch, heads, time, head_dim = keys.shape
-        start, end = self.length, self.length + time
+        start = self.length
+        end = start + time
         if end > self.capacity:
             raise ValueError(f"The cache holds {self.capacity} positions, not {end}.")
         if start == 0:  # only now is the type known, which autocast decides
             self.keys = keys.new_empty(batch, heads, self.capacity, head_dim)
-            self.values = values.new_empty(batch, heads, self.capacity, head_dim)
+            self.values = values.new_empty(batch, heads, self.capacity, values.size(3))
         self.keys[:, :, start:end] = keys
         self.values[:, :, start:end] = values
         self.length = end

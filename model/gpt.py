@@ -1,7 +1,7 @@
 """The decoder: embeddings, a stack of blocks, a last norm and the output head."""
 
+import inspect
 import math
-from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
@@ -42,10 +42,13 @@ class GPT(LanguageModel):
         table = torch.randn(padded_size, config.d_model) * embedding_std
         self.embedding = nn.Embedding.from_pretrained(table, freeze=False)
         self.dropout = Dropout(config.dropout)
-        self.blocks = nn.ModuleList(block(config) for _ in range(config.n_layers))
+        self.blocks = nn.ModuleList(_build_block(block, config, index) for index in range(config.n_layers))
         self.norm = RMSNorm(config.d_model, config.norm_eps)
         # A tied model has no head of its own, so sharding, saving and loading have no tie to break.
         self.head = None if config.tie_embeddings else Linear(config.d_model, padded_size, std=0.001)
+        self.embedding.optimizer_role = "other" if self.head is None else "embedding"  # type: ignore[assignment]
+        if self.head is not None:
+            self.head.optimizer_role = "head"  # type: ignore[assignment]
         with torch.no_grad():  # the padding is never used, and an export leaves it out
             self.embedding.weight[vocab_size:] = 0
             self.head_weight[vocab_size:] = 0
@@ -56,7 +59,7 @@ class GPT(LanguageModel):
         Where `positions` (batch, time) goes back to 0, a new document begins, which sees nothing before it.
         """
         time = tokens.size(1)
-        cached = cache[0].length if cache else 0
+        cached = cache[0].tokens_seen if cache else 0
         # SDPA's own causal mask lines up with the first key, which is wrong for several queries after a cache.
         needs_mask = positions is not None or (cached > 0 and time > 1)
         if positions is None:
@@ -71,6 +74,8 @@ class GPT(LanguageModel):
                 x = checkpoint(block, x, rotation, mask, None, *extras[index], use_reentrant=False)
             else:
                 x = block(x, rotation, mask, cache[index] if cache else None, *extras[index])
+        for layer in cache or []:
+            layer.tokens_seen += time
         return self.norm(x)
 
     def project(self, hidden: Tensor) -> Tensor:
@@ -84,6 +89,14 @@ class GPT(LanguageModel):
         """Further arguments for each block's `forward`, for blocks that need more than the residual stream."""
         return [() for _ in self.blocks]
 
+    def head_input(self, hidden: Tensor) -> Tensor:
+        """The part of `decode`'s output that the head's softmax reads. It is all of it, unless there is a pointer."""
+        return hidden
+
+    def mix_loss(self, losses: Tensor, hidden: Tensor, targets: Tensor) -> Tensor:
+        """The model's loss for each target, from that of the head's softmax. Only a pointer makes them differ."""
+        return losses
+
     @property
     def head_weight(self) -> Tensor:
         """The output head's matrix, (padded vocabulary, d_model)."""
@@ -94,7 +107,7 @@ class GPT(LanguageModel):
         return [LayerCache(capacity) for _ in self.blocks]
 
     def select_cache(self, cache: list[LayerCache], rows: list[int]) -> list[LayerCache]:
-        """In place. A fork's cache of another kind is filled again."""
+        """Keep these sequences of the cache, in place. A fork's cache of another kind is filled again."""
         if not all(isinstance(layer, LayerCache) for layer in cache):
             return []
         chosen = torch.tensor(rows, dtype=torch.long, device=self.embedding.weight.device)
@@ -103,12 +116,17 @@ class GPT(LanguageModel):
         return cache
 
     def compiled_parts(self) -> list[nn.Module]:
-        """Equal blocks share one graph, so depth costs no compile time."""
+        """The blocks and the last norm. Equal blocks share one graph, so depth costs no compile time."""
         return [*self.blocks, self.norm]
 
-    def initial_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Fresh starting weights by name, for a model that was built on the meta device."""
-        yield from type(self)(self.config, self.vocab_size, type(self.blocks[0])).state_dict().items()  # type: ignore[arg-type]
+
+def _build_block(block: type[Block], config: ModelConfig, index: int) -> Block:
+    """A block's constructor may leave out `index`, and then finds the attribute set after it has run."""
+    if "index" in inspect.signature(block).parameters:
+        return block(config, index=index)
+    built = block(config)
+    built.index = index
+    return built
 
 
 def _as_residual(x: Tensor) -> Tensor:

@@ -1,26 +1,41 @@
 """What training, scoring and generation need from a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from config.model import ModelConfig
 
+HeadLoss = Callable[..., dict[str, Tensor]]  # see `Objective.head_loss`
+
 
 class LanguageModel(nn.Module, ABC):
-    """A causal model in two halves, so that the loss never needs the logits of a whole batch at once."""
+    """A model in two halves, `decode` and `project`, so that the logits of a whole batch need never exist."""
 
     config: ModelConfig
     vocab_size: int
+    causal = True  # a model that is meant to see later tokens says so here, or the self-check refuses it
+    cache_is_exact = True  # the self-check clears this if `decode` gives other results with a cache
+    lengths_vary = False  # whether `decode` cuts a batch into sequences of lengths that change from step to step
     recompute_blocks = False  # activation checkpointing
     tokenizer: Any = None  # the one that its weights go with, once it has been loaded or given to a `Trainer`
 
     def forward(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
         """tokens (batch, time) -> logits (batch, time, vocab_size)"""
         return self.project(self.decode(tokens, positions))
+
+    def loss(self, tokens: Tensor, targets: Tensor, positions: Tensor | None, head_loss: HeadLoss) -> dict[str, Tensor]:
+        """The terms that training minimises, each summed over the tokens and logged as `train/NAME`.
+
+        `head_loss(hidden, targets)` gives the terms for predicting any targets from any hidden states.
+        """
+        hidden = self.decode(tokens, positions)
+        terms = head_loss(hidden, targets, may_sample=True)
+        return terms
 
     @abstractmethod
     def decode(self, tokens: Tensor, positions: Tensor | None = None, cache: list[Any] | None = None) -> Tensor:
@@ -39,36 +54,53 @@ class LanguageModel(nn.Module, ABC):
         return []
 
     def compiled_parts(self) -> list[nn.Module]:
-        """The modules that training compiles one by one. Each must run exactly once in a pass."""
+        """The modules that training compiles one by one."""
         return []
 
+    def checkpoint_files(self) -> dict[str, str]:
+        """The names and contents of any files that a checkpoint of this model needs beside its weights."""
+        return {}
 
-# A `Trainer` also takes any module from tokens to logits. Its logits stand in for the hidden states.
+
+def training_only(module: nn.Module) -> nn.Module:
+    """Mark a module that only the loss uses, so that exports leave it out."""
+    module.training_only = True  # type: ignore[assignment]
+    return module
+
+
+def training_only_names(model: nn.Module) -> set[str]:
+    """The keys of the model's state dict that belong to modules marked by `training_only`."""
+    marked = [(name, module) for name, module in model.named_modules() if getattr(module, "training_only", False)]
+    return {f"{name}.{key}" for name, module in marked for key in module.state_dict()}
 
 
 def decode(model: nn.Module, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
-    """The first half of any model."""
+    """The hidden states of a `LanguageModel`, or the logits of any other module that a `Trainer` was given."""
     if isinstance(model, LanguageModel):
         return model.decode(tokens, positions)
     return model(tokens) if positions is None else model(tokens, positions)
 
 
 def project(model: nn.Module, hidden: Tensor) -> Tensor:
-    """The second half of any model."""
+    """The logits for what the function `decode` returned."""
     return model.project(hidden) if isinstance(model, LanguageModel) else hidden
 
 
-def compiled_parts(model: nn.Module) -> list[nn.Module]:
-    """The modules of any model that are compiled one by one."""
-    return model.compiled_parts() if isinstance(model, LanguageModel) else [model]
-
-
 @contextmanager
-def without_dropout(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode inside, and afterwards the mode that the model had."""
+def evaluating(model: nn.Module, precision: Any = None) -> Iterator[None]:
+    """Inside, the model has no dropout and no gradients, and runs in the `Precision` if one is given."""
     was_training = model.training
     model.eval()
     try:
-        yield
+        with torch.no_grad(), precision.autocast() if precision else nullcontext():
+            yield
     finally:
         model.train(was_training)
+
+
+without_dropout = evaluating  # TODO(model): goes when its users have
+
+
+def compiled_parts(model: nn.Module) -> list[nn.Module]:  # TODO(model): goes when its users have
+    """The modules of any model that are compiled one by one."""
+    return model.compiled_parts() if isinstance(model, LanguageModel) else [model]

@@ -1,22 +1,24 @@
 """The training loss. It is plain torch, and autograd differentiates whatever you write in `loss_terms`."""
 
-from collections import defaultdict
+import copy
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from config import TrainingConfig
-from model.auxiliary import Auxiliary
-from model.interface import decode, project
-from model.kernels.loss import IGNORED, chunk_tokens, chunked_cross_entropy, chunked_sum
+from model.auxiliary import Auxiliary, auxiliary_terms, token_mask
+from model.gpt import GPT
+from model.interface import HeadLoss, LanguageModel, decode, project
+from model.kernels.loss import IGNORED, chunk_tokens, chunked_sum
+from model.sampled_softmax import Sample, sampled_cross_entropy
 
 
 def loss_terms(logits: Tensor, targets: Tensor, settings: TrainingConfig) -> dict[str, Tensor]:
-    """Each term of the loss, with one value for each token. `logits` is (tokens, vocab_size), in fp32.
+    """Each term of the head's loss, with one value for each token. `logits` is (tokens, vocab_size), in fp32.
 
-    Training minimises the sum of the terms, averaged over the tokens that have a target. Each term is logged as
-    `train/NAME`. This function sees a chunk of the tokens at a time, so a term must not mix tokens.
+    This function sees a chunk of the tokens at a time, so a term must not mix tokens.
     """
     log_normaliser = logits.logsumexp(dim=-1)
     target_logit = -F.nll_loss(logits, targets, reduction="none")  # `gather`'s backward would copy all the logits
@@ -29,72 +31,121 @@ def loss_terms(logits: Tensor, targets: Tensor, settings: TrainingConfig) -> dic
 
 
 class Objective(nn.Module):
-    """A model and its loss as one module, since DDP and FSDP only see what passes through `forward`.
-
-    The model is a `LanguageModel`, whose full logits never exist, or any other module that maps tokens to logits.
-    """
+    """A model and its loss as one module, since DDP and FSDP only see what passes through `forward`."""
 
     is_compiled = False  # whether `summed_terms` is, which allows larger chunks
 
-    def __init__(self, model: nn.Module, smoothing: float = 0.0, settings: TrainingConfig | None = None) -> None:
-        """`smoothing` is short for `settings` with only `label_smoothing` set."""
+    def __init__(self, model: nn.Module, settings: TrainingConfig | None = None) -> None:
         super().__init__()
         self.model = model
-        self.settings = settings or TrainingConfig(label_smoothing=smoothing)
+        self.settings = settings or TrainingConfig()
         self.auxiliaries = [module for module in model.modules() if isinstance(module, Auxiliary)]
         self.sums: dict[str, Tensor] = {}  # each loss term and metric of the last micro-batch, over its tokens
 
-    def forward(self, tokens: Tensor, targets: Tensor, positions: Tensor | None, scale: Tensor | None = None) -> Tensor:
-        """With a `scale`, the training loss, summed over the tokens. Without, each token's plain cross-entropy.
+    def forward(
+        self,
+        tokens: Tensor,
+        targets: Tensor,
+        positions: Tensor | None,
+        scale: Tensor | None = None,
+        sample: Sample | None = None,
+    ) -> Tensor:
+        """With the `scale` that the caller will multiply it by, the training loss, summed over the tokens.
 
-        `tokens`, `targets` and `positions` are (batch, time). `scale` is the factor that the caller will multiply the
-        loss by, which keeps fp16 gradients in range.
+        Without one, each token's plain cross-entropy over the whole vocabulary, (batch, time) as the inputs are.
         """
-        self.reset_auxiliaries(_token_mask(targets) if self.auxiliaries and scale is not None else None)
-        outputs = decode(self.model, tokens, positions)
-        vocab_size = getattr(self.model, "vocab_size", outputs.size(-1))
-        chunk_size = chunk_tokens(outputs.device, vocab_size, self.is_compiled)
+        self.reset_auxiliaries(token_mask(targets) if self.auxiliaries and scale is not None else None)
         if scale is None:
-            return chunked_cross_entropy(self.logits, outputs, targets, chunk_size)
+            return self._cross_entropy(decode(self.model, tokens, positions), targets)
+        terms = self.terms(tokens, targets, positions, partial(self.head_loss, scale=scale, sample=sample))
+        losses, metrics = auxiliary_terms(self.auxiliaries, targets)
+        self.sums = {name: value.detach() for name, value in (terms | losses | metrics).items()}
+        first, *others = [*terms.values(), *losses.values()]
+        return sum(others, first)
 
-        loss, self.sums = chunked_sum(self.summed_terms, outputs, targets, chunk_size, list(self.parameters()), scale)
-        return loss + self._auxiliary_loss(targets) if self.auxiliaries else loss
+    def terms(self, tokens: Tensor, targets: Tensor, positions: Tensor | None, loss: HeadLoss) -> dict[str, Tensor]:
+        """The model's own loss terms. A module that only maps tokens to logits gets those of `loss_terms`."""
+        if isinstance(self.model, LanguageModel):
+            return self.model.loss(tokens, targets, positions, loss)
+        return loss(decode(self.model, tokens, positions), targets)
 
-    def logits(self, outputs: Tensor) -> Tensor:
-        """A chunk of the model's outputs (tokens, ...) -> its logits (tokens, vocab_size), in at least fp32."""
-        logits = project(self.model, outputs)
+    def head_loss(
+        self, hidden: Tensor, targets: Tensor, may_sample: bool = False, *, scale: Tensor, sample: Sample | None
+    ) -> dict[str, Tensor]:
+        """The `loss_terms` of `project(hidden)`, each summed over the targets that are not `IGNORED`.
+
+        Only a call with `may_sample` gets the sampled softmax. The terms of one call must share one weight.
+        """
+        chunk_size = self._chunk_size(hidden)
+        if sample is None or not may_sample:
+            return chunked_sum(self.summed_terms, [hidden], targets, list(self.parameters()), chunk_size, scale)
+        assert isinstance(self.model, GPT)
+        # One lookup, outside the compiled code, which would add up its gradients in no fixed order.
+        rows = F.embedding(torch.cat((sample.entries, targets.flatten().clamp(min=0))), self.model.head_weight)
+        sample_rows, target_rows = rows.split([len(sample.entries), targets.numel()])
+        terms_of = partial(self.sampled_terms, sample, sample_rows)
+        weights = [sample_rows if each is self.model.head_weight else each for each in self.parameters()]
+        return chunked_sum(terms_of, [hidden, target_rows], targets, weights, chunk_size, scale)
+
+    def summed_terms(self, hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        """Each of `loss_terms`, summed over one chunk of tokens."""
+        head_input = self.model.head_input(hidden) if isinstance(self.model, GPT) else hidden
+        return self._sum(loss_terms(self.logits(head_input), targets.clamp(min=0), self.settings), hidden, targets)
+
+    def sampled_terms(
+        self, sample: Sample, sample_rows: Tensor, hidden: Tensor, target_rows: Tensor, targets: Tensor
+    ) -> dict[str, Tensor]:
+        """The sampled softmax's estimate of the cross-entropy, summed over one chunk of tokens."""
+        assert isinstance(self.model, GPT)
+        losses = sampled_cross_entropy(self.model.head_input(hidden), target_rows, targets, sample_rows, sample)
+        return self._sum({"loss": losses}, hidden, targets)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """hidden states (tokens, width) -> logits (tokens, vocab_size), in at least fp32"""
+        logits = project(self.model, hidden)
         return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
-    def summed_terms(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """Each of `loss_terms` for one chunk, summed over the tokens that have a target."""
-        has_target = targets != IGNORED
-        terms = loss_terms(self.logits(outputs), targets.clamp(min=0), self.settings)
-        return {name: torch.where(has_target, term, 0.0).sum() for name, term in terms.items()}
-
-    def reset_auxiliaries(self, token_mask: Tensor | None) -> None:
+    def reset_auxiliaries(self, mask: Tensor | None) -> None:
         """Tell the layers which inputs of the next micro-batch are tokens, or with None that training has paused."""
         for auxiliary in self.auxiliaries:
-            auxiliary.reset(token_mask)
+            auxiliary.reset(mask)
 
-    def _auxiliary_loss(self, targets: Tensor) -> Tensor:
-        """What the layers added. Their values are means, so each counts once for every token with a target."""
-        count = (targets != IGNORED).sum()
-        losses, metrics = defaultdict(list), defaultdict(list)
-        for auxiliary in self.auxiliaries:
-            for name, value in auxiliary.losses.items():
-                losses[name].append(value)
-            for name, value in auxiliary.metrics.items():
-                metrics[name].append(value)
-            auxiliary.reset(auxiliary.token_mask)  # a recomputed block must find what it found the first time
-        totals = {name: torch.stack(values).sum() * count for name, values in losses.items()}
-        self.sums |= {name: total.detach() for name, total in totals.items()}
-        self.sums |= {name: torch.stack(values).mean() * count for name, values in metrics.items()}
-        return sum(totals.values(), count.new_zeros(()))
+    def _sum(self, terms: dict[str, Tensor], hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        if isinstance(self.model, GPT):
+            terms["loss"] = self.model.mix_loss(terms["loss"], hidden, targets)
+        return {name: torch.where(targets != IGNORED, term, 0.0).sum() for name, term in terms.items()}
+
+    @torch.no_grad()
+    def _cross_entropy(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        size = self._chunk_size(hidden)
+        chunks = zip(hidden.flatten(0, -2).split(size), targets.flatten().split(size), strict=True)
+        losses = [F.cross_entropy(self.logits(chunk), expected, reduction="none") for chunk, expected in chunks]
+        return torch.cat(losses).view_as(targets)
+
+    def _chunk_size(self, hidden: Tensor) -> int:
+        return chunk_tokens(hidden.device, getattr(self.model, "vocab_size", hidden.size(-1)), self.is_compiled)
 
 
-def _token_mask(targets: Tensor) -> Tensor:
-    """Padding is what follows a sequence's last target. A prompt has no targets either, but comes before one."""
-    targets_from_here = (targets != IGNORED).flip(1).cumsum(1).flip(1)
-    mask = targets_from_here > 0
-    mask[0, :1].fill_(True)  # so that a mean exists even in a micro-batch that is all padding, which weighs nothing
-    return mask
+@torch.no_grad()
+def can_sample(model: nn.Module, settings: TrainingConfig) -> bool:
+    """Whether the head is a plain product and its loss the plain cross-entropy, as the sampled softmax assumes.
+
+    Both are tried on noise, so an edit of `project` or `loss_terms` shows. The model may be on the meta device.
+    """
+    if not isinstance(model, GPT):
+        return False
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        tensors = [*model.parameters(), *model.buffers()]
+        noise = {id(each): torch.randn(each.shape[-1:]).to(each.dtype).expand(each.shape) for each in tensors}
+        noisy = copy.deepcopy(model, noise)  # with noise for its weights, and only one row of each in memory
+        hidden = 20 * torch.randn(8, model.head_weight.size(1), dtype=model.head_weight.dtype)
+        logits = 5 * torch.randn(8, model.vocab_size)
+    product = F.linear(hidden, noisy.head_weight[: model.vocab_size])
+    targets = torch.cat((logits[:4].argmax(dim=1), logits[4:].argmin(dim=1)))
+    terms = loss_terms(logits, targets, settings)
+    is_plain = torch.allclose(terms["loss"], F.cross_entropy(logits, targets, reduction="none"), atol=1e-4)
+    try:
+        return len(terms) == 1 and is_plain and torch.allclose(noisy.project(hidden), product, rtol=1e-4, atol=1e-2)
+    except RuntimeError:  # this `project` takes hidden states of another width
+        return False

@@ -6,16 +6,16 @@ import torch
 from torch import nn
 
 from config.model import ModelConfig
-from model.costs import count_parameters
 from model.gpt import GPT
-from model.speedrun.gpt import SpeedrunGPT
-
-VARIANTS = {"standard": GPT, "speedrun": SpeedrunGPT}
 
 
 def build_model(config: ModelConfig, vocab_size: int) -> GPT:
     """The model that the settings describe. Training, loading and exports all build theirs here."""
-    return VARIANTS[config.variant](config, vocab_size)
+    if config.variant == "speedrun":
+        from model.speedrun.gpt import SpeedrunGPT
+
+        return SpeedrunGPT(config, vocab_size)
+    return GPT(config, vocab_size)
 
 
 def build_skeleton(config: ModelConfig, vocab_size: int) -> GPT:
@@ -26,10 +26,10 @@ def build_skeleton(config: ModelConfig, vocab_size: int) -> GPT:
 
 def count_size(model: nn.Module) -> int:
     """The parameters that a size counts. The speedrun's additions come on top, since they are mostly idle tables."""
-    if isinstance(model, SpeedrunGPT):
+    if isinstance(model, GPT) and model.variant == "speedrun":
         standard = model.config.model_copy(update={"variant": "standard", "leave_out": []})
         model = build_skeleton(standard, model.vocab_size)
-    return count_parameters(model)
+    return sum(parameter.numel() for parameter in model.parameters())
 
 
 def build_gpt(

@@ -1,20 +1,17 @@
 """`F.scaled_dot_product_attention`, by the fastest way that the device has."""
 
-from contextlib import nullcontext
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 KERNEL_NAMES = {
     SDPBackend.FLASH_ATTENTION.value: "flash",
     SDPBackend.EFFICIENT_ATTENTION.value: "memory-efficient",
     SDPBackend.CUDNN_ATTENTION.value: "cuDNN",
 }
-WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 BLOCK_QUERIES = 128
-SHORTEST_IN_BLOCKS = 32  # above the lengths at which model/costs.py counts, which looks for torch's kernel
 LONGEST_IN_BLOCKS = 8  # times `head_dim`. Blocks keep the attention weights, which must not outgrow what bf16 saves.
 
 
@@ -23,23 +20,23 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -
     trains_causally = torch.is_grad_enabled() and mask is None and queries.size(2) == keys.size(2)
     if trains_causally and suits_blocks(queries.device, queries.dtype, queries.size(2), queries.size(3)):
         return attend_in_blocks(queries, keys, values)
-    # cuDNN builds a plan for each new pair of lengths. Those are fixed in training, but not in decoding or scoring.
-    lengths_vary = queries.is_cuda and not torch.is_grad_enabled()
-    with sdpa_kernel(WITHOUT_CUDNN) if lengths_vary else nullcontext():
-        grouped = kernel_takes_groups(queries, mask)
-        if not grouped:
-            repeats = queries.size(1) // keys.size(1)
-            keys, values = keys.repeat_interleave(repeats, dim=1), values.repeat_interleave(repeats, dim=1)
-        causal = mask is None and queries.size(2) > 1  # a lone query is the newest, and sees every key
-        return F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal, enable_gqa=grouped)
+    grouped = kernel_takes_groups(queries, mask)
+    if not grouped:
+        repeats = queries.size(1) // keys.size(1)
+        keys = keys.repeat_interleave(repeats, dim=1)
+        values = values.repeat_interleave(repeats, dim=1)
+    causal = mask is None and queries.size(2) > 1  # a lone query is the newest, and sees every key
+    return F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal, enable_gqa=grouped)
 
 
 def attend_in_blocks(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """Causal attention in which each block of queries meets only the keys up to its own end."""
     batch, heads, _, head_dim = queries.shape
-    attended, end = [], 0
+    attended = []
+    end = 0
     for block in (queries * head_dim**-0.5).split(BLOCK_QUERIES, dim=2):
-        start, end = end, end + block.size(2)
+        start = end
+        end = start + block.size(2)
         stacked = block.reshape(batch, keys.size(1), -1, head_dim)  # the query heads of a group share one product
         scores = (stacked @ keys[:, :, :end].mT).view(batch, heads, -1, end)  # (batch, head, query, key)
         is_later = torch.arange(end) > torch.arange(start, end)[:, None]
@@ -50,8 +47,10 @@ def attend_in_blocks(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
 
 def suits_blocks(device: torch.device, dtype: torch.dtype, length: int, head_dim: int) -> bool:
     """In training on a CPU, torch's kernel gains little from bf16 units, and plain products gain much."""
-    fits = SHORTEST_IN_BLOCKS <= length <= LONGEST_IN_BLOCKS * head_dim
-    return device.type == "cpu" and dtype == torch.bfloat16 and fits
+    is_counted = not torch.compiler.is_compiling() and is_in_torch_dispatch_mode()  # FLOPs are those of any device
+    return (
+        device.type == "cpu" and dtype == torch.bfloat16 and length <= LONGEST_IN_BLOCKS * head_dim and not is_counted
+    )
 
 
 def kernel_takes_groups(queries: Tensor, mask: Tensor | None) -> bool:

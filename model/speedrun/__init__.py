@@ -1,1 +1,1 @@
-"""The `speedrun` variant: the standard decoder with a few additions. docs/speedrun.md describes each one."""
+"""The `speedrun` variant: the standard decoder with a few additions. docs/recipe.md describes each one."""

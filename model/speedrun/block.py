@@ -1,7 +1,4 @@
-"""The speedrun's block and attention. Both run the standard `forward`, so an edit there reaches them."""
-
-from functools import partial
-from typing import Any
+"""The speedrun's block and its attention."""
 
 import torch
 from torch import Tensor, nn
@@ -10,19 +7,9 @@ from config.model import ModelConfig
 from model.attention import Attention
 from model.block import Block
 from model.cache import LayerCache
-from model.layers import Linear
+from model.layers import Linear, apply_together
 from model.rotary import Rotation
 from model.speedrun.convolution import ShortConvolution
-
-
-class _StandIn:
-    """What a standard `forward` gets as its `self`: the module, with these parts in place of its own."""
-
-    def __init__(self, module: nn.Module, **parts: Any) -> None:
-        self._module, self._parts = module, parts
-
-    def __getattr__(self, name: str) -> Any:
-        return self._parts[name] if name in self._parts else getattr(self._module, name)
 
 
 class HeadGate(nn.Module):
@@ -46,30 +33,35 @@ class SpeedrunAttention(Attention):
         super().__init__(config)
         self.gate = HeadGate(config) if config.has("attention_gate") else None
 
-    def forward(self, x: Tensor, *inputs: Any, value_embedding: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        rotation: Rotation,
+        mask: Tensor | None,
+        cache: LayerCache | None,
+        value_embedding: Tensor | None = None,
+    ) -> Tensor:
         """(batch, time, d_model) -> the same. `value_embedding` is (batch, time, kv_head * head_dim)."""
-
-        def attend_heads(queries: Tensor, keys: Tensor, values: Tensor, *others: Any) -> Tensor:
-            if value_embedding is not None:
-                values = values + value_embedding.type_as(values)
-            heads = self.attend_heads(queries, keys, values, *others)  # (batch, time, q_head, head_dim)
-            return heads if self.gate is None else heads * self.gate(x)
-
-        stand_in: Any = _StandIn(self, attend_heads=attend_heads)
-        return Attention.forward(stand_in, x, *inputs)
+        queries, keys, values = apply_together(x, self.q_proj, self.k_proj, self.v_proj)
+        if value_embedding is not None:
+            values = values + value_embedding.type_as(values)
+        heads = self.attend_heads(queries, keys, values, rotation, mask, cache)  # (batch, time, q_head, head_dim)
+        if self.gate is not None:
+            heads = heads * self.gate(x)
+        return self.o_proj(heads.flatten(2))
 
 
 class SpeedrunBlock(Block):
-    """The standard block, with a shortcut from the bigram table before it, and a convolution after each norm."""
+    """The standard block, with a shortcut from the bigram table before it, and convolutions after its norms."""
 
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__(config)
+    def __init__(self, config: ModelConfig, index: int = 0) -> None:
+        super().__init__(config, index)
         self.attention = SpeedrunAttention(config)
         self.bigram_weight = nn.Parameter(torch.full((1,), 0.1)) if config.has("bigram_table") else None
-        self.convolves = config.has("convolutions")
-        if self.convolves:
-            self.attention_convolution = ShortConvolution(config.d_model, "attention")
-            self.feed_forward_convolution = ShortConvolution(config.d_model, "feed_forward")
+        convolves = config.has("convolutions")
+        twice = convolves and config.attention_convolution
+        self.attention_convolution = ShortConvolution(config.d_model, "attention") if twice else None
+        self.feed_forward_convolution = ShortConvolution(config.d_model, "feed_forward") if convolves else None
 
     def forward(  # type: ignore[override]
         self,
@@ -82,15 +74,15 @@ class SpeedrunBlock(Block):
         value_embedding: Tensor | None,
     ) -> Tensor:
         """(batch, time, d_model) -> the same. The last three arguments are from `SpeedrunGPT.extra_block_inputs`."""
-
-        def attention_norm(x: Tensor) -> Tensor:
-            return self.attention_convolution(self.attention_norm(x), positions, cache)
-
-        def feed_forward_norm(x: Tensor) -> Tensor:
-            return self.feed_forward_convolution(self.feed_forward_norm(x), positions, cache)
-
         if self.bigram_weight is not None and bigram_embedding is not None:
             x = (x + self.bigram_weight * bigram_embedding).type_as(x)
-        norms = {"attention_norm": attention_norm, "feed_forward_norm": feed_forward_norm} if self.convolves else {}
-        stand_in: Any = _StandIn(self, attention=partial(self.attention, value_embedding=value_embedding), **norms)
-        return Block.forward(stand_in, x, rotation, mask, cache)
+
+        normed = self.attention_norm(x)
+        if self.attention_convolution is not None:
+            normed = self.attention_convolution(normed, positions, cache)
+        x = x + self.dropout(self.attention(normed, rotation, mask, cache, value_embedding))
+
+        normed = self.feed_forward_norm(x)
+        if self.feed_forward_convolution is not None:
+            normed = self.feed_forward_convolution(normed, positions, cache)
+        return x + self.dropout(self.feed_forward(normed))

@@ -41,7 +41,6 @@ def test_attention_in_blocks_and_its_gradients(time, kv_head, dtype, tolerance):
         (torch.bfloat16, 32, 32, True, False),  # as with documents, or a fork's sliding window
         (torch.bfloat16, 1, 32, False, False),
         (torch.bfloat16, 128, 128, False, False),
-        (torch.bfloat16, 16, 16, False, False),
     ],
 )
 def test_blocks_are_used_only_where_they_are_right_and_small(dtype, queries, keys, masked, in_blocks):

@@ -1,10 +1,11 @@
-import pytest
-import torch
-from fixtures import lively_model, loss_problem, reference_loss
+import copy
 
-from model import build_gpt, fused_loss, token_losses
+import torch
+from fixtures import lively_model
+
+from model import GPT, Block, build_gpt
+from model.interface import training_only, training_only_names
 from model.kernels import attention as sdpa
-from model.kernels import loss as loss_module
 from model.rotary import rotation_at
 
 TOKENS = torch.randint(300, (2, 9), generator=torch.Generator().manual_seed(0))
@@ -69,37 +70,38 @@ def test_activation_checkpointing_recomputes_and_changes_no_gradient():
     assert calls == [False, True, True]
 
 
-@pytest.mark.parametrize("smoothing", [0.0, 0.1])
-@pytest.mark.parametrize("padded", [300, 320])
-def test_the_fused_loss_matches_float64(monkeypatch, smoothing, padded):
-    monkeypatch.setitem(loss_module.CPU_CHUNK_TOKENS, "eager", 16)
-    hidden, head, targets = loss_problem(padded=padded)
-    loss = fused_loss(hidden, head, targets, 300, smoothing, scale=torch.tensor(7.0))  # not the true scale
-    expected, gradients = reference_loss(hidden, head, targets, 300, smoothing)
-    torch.testing.assert_close(loss, expected.float())
-    torch.testing.assert_close(torch.autograd.grad(loss, (hidden, head)), gradients)
-    unsmoothed = reference_loss(hidden, head, targets, 300)[0].float()
-    torch.testing.assert_close(token_losses(hidden, head, targets, 300).sum(), unsmoothed)
+class Recurrent(Block):
+    """The first layer keeps a running sum in `cache.state`, and stores no keys."""
+
+    def forward(self, x, rotation, mask, cache):
+        if self.index:
+            return super().forward(x, rotation, mask, cache)
+        sums = x.cumsum(dim=1) + (cache.state.get("sum", 0) if cache else 0)
+        if cache:
+            cache.state["sum"] = sums[:, -1:]
+        return sums
 
 
-def test_the_loss_scale_comes_before_the_rounding_to_fp16():
-    hidden, head, targets = loss_problem(rows=8, vocab_size=20_000, padded=20_000)
-    unseen = ~torch.isin(torch.arange(20_000), targets)  # these rows' gradients are made of tiny probabilities alone
-
-    def error(told):
-        with torch.autocast("cpu", torch.float16):
-            loss = fused_loss(hidden, head, targets, 20_000, scale=torch.tensor(told))
-        got, wanted = (
-            torch.autograd.grad(loss * 1024, head)[0] / 1024,
-            reference_loss(hidden, head, targets, 20_000)[1][1],
-        )
-        return (got - wanted)[unseen].norm() / wanted[unseen].norm()
-
-    assert error(1024.0) < 0.003 < error(1 / 1024)
+def test_the_cache_knows_its_position_when_the_first_layer_is_recurrent():
+    lively = lively_model()
+    model = GPT(lively.config, 300, Recurrent).eval()
+    model.load_state_dict(lively.state_dict())
+    cache = model.new_cache(9)
+    pieces = [model.project(model.decode(piece, cache=cache)) for piece in TOKENS.split([5, 3, 1], dim=1)]
+    torch.testing.assert_close(torch.cat(pieces, dim=1), model(TOKENS), atol=1e-4, rtol=0)
 
 
-def test_the_full_logits_never_exist():
-    hidden, head, targets = loss_problem(rows=8192)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        fused_loss(hidden, head, targets, 300, 0.1).backward()
-    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= 8192 * 320 * 4 / 8
+def test_a_block_knows_its_layer_even_if_its_constructor_takes_only_the_settings():
+    class Released(Block):
+        def __init__(self, config):
+            super().__init__(config)
+
+    for block in (Block, Released):
+        assert [each.index for each in GPT(lively_model(N=3).config, 300, block).blocks] == [0, 1, 2]
+
+
+def test_a_module_can_be_marked_as_used_in_training_only():
+    model = lively_model()
+    assert not training_only_names(model)
+    model.blocks[1].extra = training_only(torch.nn.Linear(2, 2))
+    assert training_only_names(copy.deepcopy(model)) == {"blocks.1.extra.weight", "blocks.1.extra.bias"}

@@ -6,22 +6,23 @@ from fixtures import lively_model
 
 from config import ModelConfig, UserError, get_config
 from config.model import Ingredient
-from model import GPT, Block, build_gpt
-from model.attention import Attention
+from model import GPT, build_gpt
 
 INGREDIENTS = get_args(Ingredient)
 TOKENS = torch.randint(300, (2, 12), generator=torch.Generator().manual_seed(0))
 
 
 def speedrun(**options):
-    model = lively_model(variant="speedrun", **{"N": 3} | options)
+    model = lively_model(
+        variant="speedrun", **{"N": 3, "bigram_rows_per_token": 4, "attention_convolution": True} | options
+    )
     if model.bigram_table is not None:  # which has more rows than `lively_model` fills
         model.bigram_table.weight.data.normal_(0, 0.3)
     return model.double()
 
 
 def reference_logits(model, tokens):
-    """One token at a time, from the formulas in docs/speedrun.md. Rotary pairs are complex numbers."""
+    """One token at a time, from the formulas in docs/recipe.md. Rotary pairs are complex numbers."""
     weights, times = model.state_dict(), range(len(tokens))
     turns = torch.tensor([[1j * time * 128 ** (-pair / 4) for pair in range(4)] for time in times]).exp()
 
@@ -65,8 +66,8 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)  # rotary angles are in fp32
 
 
-def test_logits_match_the_formulas():
-    model = speedrun()
+def test_the_model_that_releases_stored_matches_its_formulas():
+    model = speedrun(leave_out=["pointer", "bigram_signs"], bigram_rows_per_token=4, attention_convolution=True)
     assert_close(model(TOKENS)[1], reference_logits(model, TOKENS[1].tolist()))
 
 
@@ -75,8 +76,8 @@ def test_the_cache_changes_nothing(pieces):
     model = speedrun()
     cache = model.new_cache(12)
     with torch.no_grad():
-        hidden = [model.decode(piece, None, cache) for piece in TOKENS.split(pieces, dim=1)]
-    assert_close(torch.cat(hidden, dim=1), model.decode(TOKENS))
+        hidden = [model.project(model.decode(piece, None, cache)) for piece in TOKENS.split(pieces, dim=1)]
+    assert_close(torch.cat(hidden, dim=1), model(TOKENS))
 
 
 @pytest.mark.parametrize("cached", [False, True])
@@ -86,9 +87,9 @@ def test_nothing_reaches_across_documents(cached):
     cache, pieces = (model.new_cache(12), [5, 1, 1, 5]) if cached else (None, [12])
     with torch.no_grad():
         inputs = zip(TOKENS.split(pieces, dim=1), positions.split(pieces, dim=1), strict=True)
-        packed = torch.cat([model.decode(*piece, cache) for piece in inputs], dim=1)
+        packed = torch.cat([model.project(model.decode(*piece, cache)) for piece in inputs], dim=1)
     for row, tokens in enumerate(TOKENS):
-        alone = [model.decode(document[None])[0] for document in tokens.split(lengths[row])]
+        alone = [model(document[None])[0] for document in tokens.split(lengths[row])]
         assert_close(packed[row], torch.cat(alone))
 
 
@@ -107,16 +108,8 @@ def test_each_addition_can_be_left_out_and_the_rest_still_train(ingredient):
     sizes = [sum(parameter.numel() for parameter in each.parameters()) for each in (speedrun(), model)]
     expected = {"convolutions": 3 * 2 * 3 * 32, "value_embeddings": 300 * 2 * 16}
     expected |= {"bigram_table": 4 * 300 * 32 + 3, "attention_gate": 3 * 4 * 32}
+    expected |= {"bigram_signs": 0, "pointer": 2 * 64 * 32 + 2 * 64 + 32}
     assert sizes[0] - sizes[1] == expected[ingredient]
-
-
-@pytest.mark.parametrize("edited", [Attention, Block])
-def test_an_edit_of_the_standard_forward_reaches_it(edited, monkeypatch):
-    standard, bare, whole = lively_model(N=3).double(), speedrun(leave_out=INGREDIENTS), speedrun()
-    bare.load_state_dict(standard.state_dict())
-    before, forward = whole(TOKENS), edited.forward
-    monkeypatch.setattr(edited, "forward", lambda self, x, *inputs: forward(self, x.tanh(), *inputs))
-    assert torch.equal(bare(TOKENS), standard(TOKENS)) and not torch.allclose(whole(TOKENS), before, atol=0.1)
 
 
 def test_it_compiles_without_a_break():
