@@ -1,21 +1,34 @@
 """A model's parameters, arithmetic and activations. They are counted while it runs, so an edit cannot outdate them."""
 
+import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.flop_counter import FlopCounterMode
 
-from config.messages import notice
-from model.interface import decode, project
+from config import TrainingConfig
+from model.interface import LanguageModel, decode
+from model.objective import Objective
+from model.sampled_softmax import draw_sample
 
 aten = torch.ops.aten
 PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
-LENGTHS = (8, 16)  # what a token costs grows linearly with the context, so two short ones tell it for any
-MOST_PARAMETERS = 2e11  # beyond this, even those would not fit into memory
+ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
+# torch has no formula for its CPU kernel. The arguments are the shapes of the queries, keys and values.
+ATTENTION_FLOPS = {
+    ATTENTION: lambda q, k, v, *_, **__: 2 * q[:3].numel() * k[2] * (q[3] + v[3]),
+    aten._scaled_dot_product_flash_attention_for_cpu_backward: (
+        lambda _, q, k, v, *__, **___: 4 * q[:3].numel() * k[2] * (q[3] + v[3])
+    ),
+}
+LARGE = 2**14  # elements
+MOST_PARAMETERS = 2e11  # beyond this, not even one layer would fit into memory
 
 
 @dataclass(frozen=True)
@@ -32,15 +45,32 @@ class Costs:
     compiled_bytes: int = 0  # the same when compiled, which keeps only the results of products and of attention
     heads: int = 0  # of attention, in all layers together
     head_dim: int = 0
+    is_counted: bool = False  # a model that cannot run on a CPU is charged six FLOPs for each parameter
 
 
 def count_parameters(model: nn.Module) -> int:
-    """All of them, trainable or not."""
+    """Count all parameters, trainable or not."""
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-def count_costs(model: nn.Module, seq_len: int, dtype: torch.dtype = torch.float32) -> Costs:
-    """The costs with products in `dtype`. The model may be on the meta device, since it is run without its weights."""
+def copy_with_weights(model: nn.Module, weights: list[Tensor]) -> Any:
+    """Copy a model to the CPU in fp32, with these tensors as its parameters. Its own weights are never read."""
+    pairs = zip(model.parameters(), weights, strict=True)
+    copies: dict[int, Any] = {id(old): nn.Parameter(new, new.requires_grad) for old, new in pairs}
+    for buffer in model.buffers():
+        copies[id(buffer)] = torch.zeros_like(buffer, device="cpu") if buffer.is_meta else buffer.to("cpu", copy=True)
+    copies[id(getattr(model, "tokenizer", None))] = None
+    return copy.deepcopy(model, copies).float()
+
+
+def count_costs(
+    model: nn.Module,
+    seq_len: int,
+    dtype: torch.dtype = torch.float32,
+    settings: TrainingConfig | None = None,
+    softmax_sample: int | None = None,
+) -> Costs:
+    """Count a training pass over one sequence, loss included. The model may be on the meta device."""
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     layers = max(lists, key=count_parameters, default=nn.ModuleList([model]))
     matrices = sum(parameter.numel() for parameter in layers.parameters() if parameter.ndim == 2)
@@ -48,91 +78,99 @@ def count_costs(model: nn.Module, seq_len: int, dtype: torch.dtype = torch.float
     rough = Costs(parameters, matrices, len(layers), width=0, vocab_size=0, flops_per_token=6 * parameters)
     if parameters > MOST_PARAMETERS:
         return rough
-    short, long = (min(length, seq_len) for length in LENGTHS)
+
+    zero = torch.zeros(())
+    weights = [zero.expand(each.shape).requires_grad_(each.requires_grad) for each in model.parameters()]
+    tokens = torch.arange(seq_len)[None] % min(256, getattr(model, "vocab_size", 256))
+    autocast = torch.autocast("cpu", dtype, enabled=dtype != torch.float32)
+    fused = sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH])  # whatever the caller has turned off
     try:
-        first, second = (_count(model, length, dtype) for length in (short, long))
-    except Exception as error:  # a user's model may need its GPU, for one
-        notice(f"The model cannot be run on the CPU ({error!r}), so its FLOPs are taken as six for each parameter.")
+        with torch.random.fork_rng(devices=[]), torch.enable_grad(), fused:
+            model = copy_with_weights(model, weights).train()
+            sample = draw_sample(tokens, model.vocab_size, softmax_sample, 0, 0) if softmax_sample else None
+            with _SkipArithmetic(), FlopCounterMode(display=False, custom_mapping=ATTENTION_FLOPS) as counter:
+                counter.mod_tracker.__exit__()  # its counts by module are slow, and fail in `autograd.grad`
+                Objective(model, settings=settings)(tokens, tokens, None, torch.ones(()), sample).backward()
+            with autocast:
+                costs = _with_activations(rough, model, tokens)
+    except Exception:  # a user's model may need its GPU, for one
         return rough
+    return replace(costs, flops_per_token=counter.get_total_flops() // seq_len, is_counted=True)
 
-    def per_token(name: str) -> int:
-        before, after = getattr(first, name) / short, getattr(second, name) / long
-        return round(after + max(after - before, 0) * (seq_len - long) / max(long - short, 1))
 
+def _with_activations(costs: Costs, model: nn.Module, tokens: Tensor) -> Costs:
+    """Add what `decode` keeps for the backward pass. The head is left out, since it runs a chunk at a time."""
+    saved = set()
+
+    def save(tensor: Tensor) -> None:
+        saved.add(tensor.untyped_storage())
+
+    with _SkipArithmetic() as seen, torch.autograd.graph.saved_tensors_hooks(save, torch.as_tensor):
+        hidden = decode(model, tokens)
     return replace(
-        rough,
-        flops_per_token=3 * per_token("flops"),
-        **{name: per_token(name) for name in ("eager_bytes", "compiled_bytes")},
-        **{name: getattr(second, name) for name in ("width", "vocab_size", "heads", "head_dim")},
+        costs,
+        width=model.config.d_model if isinstance(model, LanguageModel) else hidden.size(-1),
+        vocab_size=getattr(model, "vocab_size", hidden.size(-1)),
+        eager_bytes=sum(storage.nbytes() for storage in saved) // tokens.numel(),
+        compiled_bytes=seen.product_bytes // tokens.numel(),
+        heads=seen.heads,
+        head_dim=seen.head_dim,
     )
 
 
-class _Counter(TorchDispatchMode):
-    """Sees every operation of a forward pass. It counts the products, and gives zeros in place of their results."""
+class _SkipArithmetic(TorchDispatchMode):
+    """Gives zeros for each large result, so that a model of any size runs in a moment and in little memory.
+
+    The meta device would do that too, but a routed layer needs real indices. Here, small results are real.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.flops = self.eager_bytes = self.compiled_bytes = 0
-        self.width = self.vocab_size = self.heads = self.head_dim = 0
+        self.product_bytes = self.heads = self.head_dim = 0
+        self.layouts: dict[str, Any] = {}  # the results on the meta device, which is slow, by call
+        self.memory: dict[int, np.ndarray] = {}  # by size. Pages that nothing touches take no memory.
 
-    def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
-        operation, options = function.overloadpacket, options or {}
-        if operation is aten._to_copy and not any(arguments[0].stride()):  # autocast's copy of a weight
-            return _zeros(arguments[0].shape, options.get("dtype", arguments[0].dtype))
-        if operation is aten.embedding:
-            table, ids = arguments[:2]
-            return table.new_zeros(*ids.shape, table.size(1))
-        if operation in PRODUCTS:
-            left, right = arguments[-2:]
-            result = left.new_zeros(*left.shape[:-1], right.size(-1))
-            self.compiled_bytes += result.nbytes
-        else:
-            result = function(*arguments, **options)
-        if operation in flop_registry:
-            self.flops += flop_registry[operation](*arguments, **options, out_val=result)
-        elif operation is aten._scaled_dot_product_flash_attention_for_cpu:
-            queries, keys, values = arguments[:3]  # (1, head, time, head_dim)
-            self.flops += 2 * (queries.numel() + result[0].numel()) * keys.size(2)
-            self.compiled_bytes += queries.nbytes + keys.nbytes + values.nbytes + result[0].nbytes
-            self.heads, self.head_dim = self.heads + queries.size(1), queries.size(3)
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = self._call(function, args, kwargs or {})
+        if function.overloadpacket in PRODUCTS:
+            self.product_bytes += result.nbytes
+            if result.numel() <= LARGE:  # so that a router has something to choose by
+                result = torch.randn_like(result)
+        elif function.overloadpacket is ATTENTION:
+            self.product_bytes += sum(tensor.nbytes for tensor in (*args[:3], result[0]))
+            self.heads += args[0].size(1)
+            self.head_dim = args[0].size(3)
         return result
 
+    def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if function is aten._to_copy.default and args[0].numel() > 1 and not any(args[0].stride()):
+            return torch.zeros((), dtype=kwargs.get("dtype")).expand(args[0].shape)  # autocast's copy of a weight
+        tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
+        if function.is_view or not any(map(_is_large, tensors)):
+            return function(*args, **kwargs)
+        if function._schema.is_mutable:
+            return args[0] if _is_large(tensors[0]) else function(*args, **kwargs)
+        call = repr((function, tree_map_only(Tensor, lambda t: (t.shape, t.stride(), t.dtype), (args, kwargs))))
+        if call not in self.layouts:
+            try:
+                self.layouts[call] = function(*tree_map_only(Tensor, _on_meta, args), **kwargs)
+            except Exception:  # the result's shape depends on values
+                return function(*args, **kwargs)
+        return tree_map_only(Tensor, self._zeros_like, self.layouts[call])
 
-class _Halves(nn.Module):
-    """Runs a model under a counter. The head's memory is left out, since the loss takes it a chunk at a time."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, tokens: Tensor) -> _Counter:
-        """The counts for these tokens."""
-        saved: dict[int, Tensor] = {}  # by storage
-
-        def note(tensor: Tensor) -> Tensor:
-            saved[tensor.untyped_storage().data_ptr()] = tensor.detach()
-            return tensor.detach()
-
-        with _Counter() as counter:
-            with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-                hidden = decode(self.model, tokens)
-            before_head = counter.compiled_bytes
-            counter.width, counter.vocab_size = hidden.size(-1), project(self.model, hidden).size(-1)
-        counter.eager_bytes = sum(tensor.untyped_storage().nbytes() for tensor in saved.values())
-        counter.compiled_bytes = before_head
-        return counter
-
-
-def _count(model: nn.Module, length: int, dtype: torch.dtype) -> _Counter:
-    halves = _Halves(model)
-    weights = {name: _zeros(each.shape, each.dtype).requires_grad_() for name, each in halves.named_parameters()}
-    weights |= {name: torch.zeros_like(buffer, device="cpu") for name, buffer in halves.named_buffers()}
-    autocast = torch.autocast("cpu", dtype, enabled=dtype != torch.float32)
-    fused = sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH])  # whatever the caller has turned off
-    with torch.random.fork_rng(devices=[]), torch.enable_grad(), autocast, fused:
-        return torch.func.functional_call(halves, weights, (torch.zeros(1, length, dtype=torch.long),))
+    def _zeros_like(self, layout: Tensor) -> Tensor:
+        if not _is_large(layout):
+            return torch.zeros_like(layout, device="cpu")
+        size = layout.untyped_storage().nbytes()
+        if size not in self.memory:
+            self.memory[size] = np.zeros(size, np.uint8)
+        storage = torch.from_numpy(self.memory[size]).untyped_storage()
+        return torch.empty(0, dtype=layout.dtype).set_(storage, 0, layout.shape, layout.stride())
 
 
-def _zeros(shape: torch.Size, dtype: torch.dtype) -> Tensor:
-    """Of any shape, in the memory of one number."""
-    return torch.zeros((), dtype=dtype).expand(shape)
+def _is_large(tensor: Tensor) -> bool:
+    return tensor.numel() > (LARGE if tensor.is_floating_point() else 256 * LARGE)
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")

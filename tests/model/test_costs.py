@@ -2,40 +2,76 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from fixtures import lively_model
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from config import get_config
-from model import Block, block
+from model import Block, Objective, block
 from model.costs import count_costs
+from model.sampled_softmax import draw_sample
 from model.variants import build_skeleton
 from training import Trainer
 
 
 class Routed(nn.Module):
-    """Uses one of its three layers, and uses it twice."""
+    """Sends each token to two of its four layers."""
 
     def __init__(self, config):
         super().__init__()
-        self.experts = nn.ModuleList(nn.Linear(32, 32) for _ in range(3))
+        self.router = nn.Linear(config.d_model, 4)
+        self.experts = nn.ModuleList(nn.Linear(config.d_model, config.d_model) for _ in range(4))
 
     def forward(self, x):
-        expert = self.experts[int(x.sum().abs()) % 3]
-        return expert(expert(x))
+        gates, chosen = self.router(x).topk(2)
+        output = torch.zeros_like(x)
+        for index, expert in enumerate(self.experts):
+            row, time, slot = (chosen == index).nonzero(as_tuple=True)
+            output[row, time] += gates[row, time, slot, None] * expert(x[row, time])
+        return output
 
 
-@pytest.mark.parametrize("edit", ["none", "speedrun", "tied", "routed"])
-def test_flops_are_those_of_a_real_step(edit, monkeypatch):
-    if edit == "routed":
-        monkeypatch.setattr(block, "SwiGLU", Routed)
-    model = lively_model(seq_len=96, tie_embeddings=edit == "tied", variant=edit if edit == "speedrun" else "standard")
+class Chunked(nn.Module):
+    """Attends within chunks of 64, and pads a shorter row to that."""
+
+    def __init__(self, config):
+        super().__init__()
+
+    def forward(self, x):
+        chunks = F.pad(x, (0, 0, 0, -x.size(1) % 64)).unflatten(1, (-1, 64))
+        return ((chunks @ chunks.mT).tril() @ chunks).flatten(1, 2)[:, : x.size(1)]
+
+
+@pytest.mark.parametrize("seq_len", [96, 640], ids=["computed", "skipped"])
+@pytest.mark.parametrize("edit", ["none", "speedrun", "tied", "sampled", Routed, Chunked])
+def test_flops_are_those_of_a_real_step(edit, seq_len, monkeypatch):
+    if isinstance(edit, type):
+        monkeypatch.setattr(block, "SwiGLU", edit)
+    variant = "speedrun" if edit == "speedrun" else "standard"
+    model = lively_model(seq_len=seq_len, tie_embeddings=edit == "tied", variant=variant).train()
+    tokens = torch.randint(300, (2, seq_len))
+    size = 100 if edit == "sampled" else None
+    sample = size and draw_sample(tokens, 300, size, seed=1, step=1)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        model(torch.arange(96)[None]).sum().backward()
-    costs = count_costs(build_skeleton(model.config, 300), 96)
-    assert costs.flops_per_token == counter.get_total_flops() / 96
+        Objective(model)(tokens, tokens.roll(-1), None, torch.ones(()), sample).backward()
+    costs = count_costs(build_skeleton(model.config, 300), seq_len, torch.bfloat16, softmax_sample=size)
+    assert costs.flops_per_token == counter.get_total_flops() // tokens.numel()
     assert costs.parameters == sum(parameter.numel() for parameter in model.parameters())
+
+
+def test_activations_are_what_a_real_pass_keeps():
+    model, saved = lively_model(seq_len=640).train(), {}
+    weights = {parameter.data_ptr() for parameter in model.parameters()}
+
+    def save(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+    with torch.autograd.graph.saved_tensors_hooks(save, lambda _: None):
+        model.decode(torch.randint(300, (1, 640)))
+    kept = sum(storage.nbytes() for address, storage in saved.items() if address not in weights)
+    assert count_costs(model, 640).eager_bytes == pytest.approx(kept / 640, rel=0.01)
 
 
 def test_the_reference_model_has_the_flops_of_the_palm_paper():

@@ -1,0 +1,225 @@
+"""Checks that a model sees no later token and no other document, and that its cache changes no result.
+
+They run on copies with noise for their weights, since a new gate usually starts at zero, where it hides any fault.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from itertools import pairwise, product
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from config import Config, ModelConfig, UserError
+from model.costs import copy_with_weights, count_parameters
+from model.interface import LanguageModel
+
+Builder = Callable[[ModelConfig, int], nn.Module]
+SHORT, LONGEST = 13, 4096  # tokens
+NARROW = {"d_model": 32, "q_head": 2, "kv_head": 1, "head_dim": 16, "d_ff": 64}
+TOLERANCE = 1e-4  # of the logits' spread. A routed layer rounds differently when its other tokens change.
+RANK = 16
+
+
+def check_model(model: nn.Module, config: Config, build: Builder | None = None) -> str:
+    """Refuse a model that sees what it must not, and set its `cache_is_exact`. Returns a line for the summary.
+
+    `build` is the function that constructed the model, if that is not its class.
+    """
+    if not getattr(model, "causal", True):
+        return "none, since the model is not meant to be causal"
+    passed, failure = 0, None
+    with torch.random.fork_rng(devices=[]), torch.enable_grad(), _Shortcuts():
+        try:
+            copies = _noisy_copies(model, config.model.seq_len, build)
+        except Exception as error:
+            copies, failure = [], error
+        for (noisy, length), training in product(copies, (True, False)):
+            try:
+                if length <= SHORT or not config.data.isolates_documents:
+                    _check_pass(noisy.train(training), length, packed=False)
+                if config.data.isolates_documents:
+                    _check_pass(noisy.train(training), length, packed=True)
+                passed = length
+            except UserError:
+                raise
+            except Exception as error:  # it may need its GPU, or a length that is a multiple of its chunks
+                failure = error
+        if isinstance(model, LanguageModel):
+            model.cache_is_exact = bool(copies) and all(_cache_agrees(*each) for each in copies)
+    return f"causal over {passed:,} tokens" if passed else f"none: a copy of the model fails on the CPU, {failure!r}"
+
+
+def cache_is_exact(model: LanguageModel) -> bool:
+    """Tell whether decoding through the cache, with padding and with rows that move, agrees with a full pass."""
+    with torch.random.fork_rng(devices=[]), _Shortcuts(), suppress(Exception):
+        return all(_cache_agrees(*each) for each in _noisy_copies(model, model.config.seq_len, build=None))
+    return False
+
+
+def _check_pass(model: nn.Module, length: int, packed: bool) -> None:
+    """Change some tokens, and refuse the model if that moves logits which must not depend on them."""
+    # A cut within a chunk, one between chunks, and one before the last token. Position 0 may be special too.
+    cuts = {(2 * length // 3) | 1, 2 ** int(math.log2(max(length - 1, 1))), length - 1, 1 if length <= SHORT else 0}
+    trials = [("looks ahead: it sees later tokens", slice(cut, None), slice(cut)) for cut in cuts if 0 < cut < length]
+    positions = None
+    if packed and length > 2:
+        start = (length // 4) | 1  # of the second document
+        positions = torch.cat((torch.arange(start), torch.arange(length - start)))
+        trials.append(("carries state from one packed document into the next", slice(start), slice(start, None)))
+
+    tokens = _random_tokens(model, length)
+    logits = _logits(model, tokens, positions)
+    if isinstance(model, LanguageModel) and length <= SHORT and not model.training and not packed:
+        if _differs(logits, model.project(model.decode(tokens))[..., :512], slice(None)):
+            raise UserError("Training never calls the model's `forward`. Move your edit to `decode` or `project`.")
+    for fault, changed, watched in trials:
+        if not _differs(logits, _logits(model, _change(tokens, changed), positions), watched):
+            continue
+        # Rounding can flip a router's choice, but not twice. A model whose passes never agree cannot be judged.
+        other = _random_tokens(model, length)
+        first, again, moved = (_trace(model, each, positions) for each in (other, other, _change(other, changed)))
+        if _differs(first[-1][1], moved[-1][1], watched) and not _differs(first[-1][1], again[-1][1], watched):
+            pairs = zip(first, moved, strict=False)
+            culprit = next((name for (name, a), (_, b) in pairs if _differs(a, b, watched)), first[-1][0])
+            raise UserError(
+                f"The model {fault}, so its losses would be wrong. That first happens in {culprit}, at a length of "
+                f"{length}, in {'training' if model.training else 'evaluation'} mode. Mend that module. If it is "
+                "meant to be so, set `causal = False` in the model's class."
+            )
+
+
+def _logits(model: nn.Module, tokens: Tensor, positions: Tensor | None) -> Tensor:
+    """Run the model, each time from the same buffers and the same random state."""
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    inputs = (tokens,) if positions is None else (tokens, positions.repeat(len(tokens), 1))
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return torch.func.functional_call(model, buffers, inputs)[..., :512].clone()
+
+
+def _trace(model: nn.Module, tokens: Tensor, positions: Tensor | None) -> list[tuple[str, Tensor]]:
+    """List the activations that pass between modules, in order, each with the module whose own code made it."""
+    running = [type(model).__name__]
+    trace = []
+
+    def record(values: Any) -> None:
+        for value in tree_leaves(values):
+            if isinstance(value, Tensor) and value.ndim == 3 and value.shape[:2] == tokens.shape:
+                trace.append((running[-1], value.clone()))
+
+    def enter(name: str, module: nn.Module, inputs: Any) -> None:
+        record(inputs)
+        running.append(f"{name} ({type(module).__name__})")
+
+    def leave(module: nn.Module, inputs: Any, outputs: Any) -> None:
+        record(outputs)
+        running.pop()
+
+    hooks = []
+    for name, module in list(model.named_modules())[1:]:
+        hooks += [module.register_forward_pre_hook(partial(enter, name)), module.register_forward_hook(leave)]
+    record(_logits(model, tokens, positions))
+    for hook in hooks:
+        hook.remove()
+    return trace
+
+
+@torch.no_grad()
+def _cache_agrees(model: LanguageModel, length: int) -> bool:
+    """Tell whether a text that is decoded in pieces gets the logits of a full pass. An error counts as no."""
+    with suppress(Exception):
+        return _pieces_agree(model, length, padding=0) and (length > SHORT or _pieces_agree(model, length, padding=3))
+    return False
+
+
+def _pieces_agree(model: LanguageModel, length: int, padding: int) -> bool:
+    """The padding is on the left, and each of its tokens has position 0, as in generation."""
+    tokens = _random_tokens(model, max(length - padding, 1))
+    expected = model.eval()(tokens)
+    tokens = F.pad(tokens, (padding, 0))
+    length = tokens.size(1)
+    positions = (torch.arange(length) - padding).clamp(min=0)
+    cache = model.new_cache(length)
+    ends = sorted(end for end in {6, 7, 9, length - 2, length - 1, length} if padding < end <= length)
+    for start, end in pairwise([0, *ends]):
+        given = positions[start:end].repeat(len(tokens), 1) if padding else None
+        logits = model.project(model.decode(tokens[:, start:end], given, cache)[:, -1])
+        if not (logits - expected[:, end - padding - 1]).abs().max() <= 10 * TOLERANCE * logits.std():
+            return False
+        rows = [1, 0, 1] if len(tokens) > 1 else [0]
+        if selected := model.select_cache(cache, rows):
+            cache, tokens, expected = selected, tokens[rows], expected[rows]
+    return True
+
+
+def _noisy_copies(model: nn.Module, seq_len: int, build: Builder | None) -> list[tuple[Any, int]]:
+    """Make a copy for a short pass and one for a long pass, each with the length of its pass."""
+    torch.default_generator.manual_seed(0)
+    whole = _with_noise(model)
+    short = (whole, min(seq_len, SHORT))
+    longest = min(seq_len, LONGEST)
+    affordable = 2 ** round(math.log2(1e8 / max(count_parameters(model), 1) ** (2 / 3)))  # 128 tokens at 1B
+    if affordable < longest and isinstance(model, LanguageModel):
+        with suppress(Exception):  # a fork's own settings may not fit so narrow a model
+            shape = NARROW | {"n_layers": min(model.config.n_layers, 8)}
+            narrow = (build or type(model))(model.config.model_copy(update=shape), 512)
+            if set(map(type, narrow.modules())) == set(map(type, model.modules())):
+                narrow = _with_noise(narrow)
+                narrow(_random_tokens(narrow, min(longest, 256)))
+                return [short, (narrow, longest)]
+    return [short, (whole, min(longest, affordable))]
+
+
+def _with_noise(model: nn.Module) -> Any:
+    """Copy a model with noise for its trainable weights. Matrices of one shape are windows on the same memory."""
+    parameters = list(model.parameters())
+    noise: dict[torch.Size, Tensor] = {}
+    weights = []
+    for index, parameter in enumerate(parameters):
+        shape, size = parameter.shape, parameter.numel()
+        if not parameter.requires_grad and parameter.is_cpu:  # it may be a mask
+            weights.append(parameter.detach())
+        elif parameter.ndim < 2:  # a range that suits gains, gates and decays
+            weights.append(torch.empty(shape).uniform_(0.2, 0.8))
+        else:
+            if shape not in noise:
+                period = torch.randn(65_537) / math.sqrt(shape[-1])
+                noise[shape] = period.repeat((size + len(parameters)) // len(period) + 1)
+            weights.append(noise[shape][index : index + size].view(shape))
+    return copy_with_weights(model, weights)
+
+
+class _Shortcuts(TorchFunctionMode):
+    """Turns dropout off, and makes a large linear layer cheap by taking its product at a low rank."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is F.dropout:
+            return args[0]
+        if function is F.linear and not kwargs and args[1].numel() > 2**18 and min(args[1].shape) > RANK:
+            x, weight, *bias = args
+            return F.linear(F.linear(x, weight[:RANK]) * math.sqrt(x.size(-1) / RANK), weight[:, :RANK], *bias)
+        return function(*args, **(kwargs or {}))
+
+
+def _random_tokens(model: nn.Module, length: int) -> Tensor:
+    return torch.randint(min(256, getattr(model, "vocab_size", 256)), (2 if length <= SHORT else 1, length))
+
+
+def _change(tokens: Tensor, span: slice) -> Tensor:
+    """Put other tokens into this span of the last row."""
+    changed = tokens.clone()
+    changed[-1, span] = (tokens[-1, span] - 1).abs()
+    return changed
+
+
+def _differs(one: Tensor, other: Tensor, span: slice) -> bool:
+    """Tell whether two activations (batch, time, width) differ in this span of the last row."""
+    one, other = (each[-1, span].float().nan_to_num(neginf=0) for each in (one, other))
+    return one.shape == other.shape and bool((one - other).abs().max() > TOLERANCE * one.std(correction=0))
