@@ -10,7 +10,7 @@ ESCAPES = {r"\n": "\n", r"\r": "\r", r"\t": "\t", r"\\": "\\"}
 
 
 def unescape(text: str) -> str:
-    """A shell passes on '\\n' as two characters."""
+    """Turn the two characters that a shell passes on for '\\n' into one."""
     return re.sub(r"\\.", lambda match: ESCAPES.get(match[0], match[0]), text)
 
 
@@ -22,21 +22,13 @@ def main() -> None:
     parser.add_argument("--chat", action="store_true", help="hold a conversation; with --prompt, answer once")
     parser.add_argument("--system", metavar="TEXT", help="a chat's system turn")
     parser.add_argument("--input", metavar="FILE", help="answer each row's question, messages or prompt, as JSONL")
+    parser.add_argument("--question-key", action="append", default=[], metavar="FIELD", help="a field of the prompt")
     parser.add_argument("--output", metavar="FILE", help="write the replies as JSONL to this new file")
     parser.add_argument("--samples", type=count, metavar="K", help="make K replies to each prompt, as JSONL")
     parser.add_argument("--device", default="auto", help="auto, cpu, mps or cuda")
-    settings = GenerationConfig.model_fields
-    kinds = {
-        "temperature": float,
-        "top_k": int,
-        "top_p": float,
-        "repetition_penalty": float,
-        "max_new_tokens": int,
-        "seed": int,
-        "batch_size": int,
-    }
-    for key, kind in kinds.items():
-        parser.add_argument("--" + key.replace("_", "-"), type=kind, help=settings[key].description)
+    for key, setting in GenerationConfig.model_fields.items():
+        if key != "stop":
+            parser.add_argument("--" + key.replace("_", "-"), help=setting.description)
     stop = r"a string that ends the output, and is left out of it; \n, \r, \t and \\ are escapes"
     parser.add_argument("--stop", action="append", type=unescape, metavar="TEXT", help=stop)
     add_allow_changed_model(parser)
@@ -44,21 +36,9 @@ def main() -> None:
     if (arguments.output or arguments.samples) and not (arguments.input or arguments.prompt):
         parser.error("--output and --samples need --input or --prompt")
 
-    from generation import run_in_terminal
+    from generation.terminal import run_in_terminal  # only now, so that --help does not wait for torch
 
-    given = {key: value for key, value in vars(arguments).items() if key in settings and value is not None}
-    run_in_terminal(
-        arguments.model,
-        arguments.prompt,
-        arguments.chat,
-        arguments.system,
-        arguments.device,
-        given,
-        arguments.allow_changed_model,
-        arguments.input,
-        arguments.output,
-        arguments.samples,
-    )
+    run_in_terminal(arguments)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,18 @@
 """A conversation with a model, rendered by the template that it was trained with."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
 
-from config import GenerationConfig
-from generation.text import stream_text
+from config import Config, GenerationConfig, UserError
+from generation.continuation import Prompt
+from generation.text import require_settings, stream_prompts
 from model import LanguageModel
-from tokenizer import ChatEncoder, Message, Tokenizer
-from tokenizer.chat import SEARCH_REQUEST
+from tokenizer import Tokenizer
+from tokenizer.chat import SEARCH_REQUEST, ChatEncoder, Conversation, Message
 
 MAX_SEARCHES = 8  # in one reply
+TRAINING_SAMPLES = 2
 
 
 class Chat:
@@ -23,8 +27,10 @@ class Chat:
         search: Callable[[str], str] | None = None,
     ) -> None:
         """`search` answers the model's search requests. Without it, a request ends the reply."""
-        self.model, self.tokenizer, self.search = model, tokenizer, search
-        self.settings = settings or GenerationConfig()
+        self.model = model
+        self.tokenizer = tokenizer
+        self.settings = require_settings(settings)
+        self.search = search
         self.encoder = ChatEncoder(tokenizer)
         self.messages = [Message("system", system)] if system else []
 
@@ -33,35 +39,56 @@ class Chat:
         self.messages = [message for message in self.messages if message.role == "system"]
 
     def reply(self, text: str) -> str:
-        """The model's whole reply to a user's message."""
+        """Return the model's whole reply to a user's message."""
         return "".join(self.stream(text))
 
     def stream(self, text: str) -> Iterator[str]:
-        """The reply as it is written, with the think and search tokens spelled out."""
-        self.messages.append(Message("user", text))
+        """Yield the reply as it is written, with the think and search tokens spelled out."""
+        message = Message("user", text)
         for searches in range(MAX_SEARCHES + 1):
-            turn, request = "", None
+            prompt = Prompt(self._add(message), is_question=True, stop_ids=self.encoder.stop_ids)
+            turn = ""
             try:
-                for _, piece in stream_text(self.model, self.tokenizer, [self.prompt()], self.settings):
+                for _, piece in stream_prompts(self.model, self.tokenizer, [prompt], self.settings):
                     turn += piece
-                    if request := SEARCH_REQUEST.search(turn):
-                        yield piece[: len(piece) - (len(turn) - request.end())]
-                        turn = turn[: request.end()]
-                        break
                     yield piece
             finally:  # an interrupted reply stays in the history as far as it got
                 self.messages.append(Message("assistant", turn))
+            request = SEARCH_REQUEST.search(turn)
             if request is None or self.search is None or searches == MAX_SEARCHES:
                 return
-            self.messages.append(Message("tool", self.search(request[1])))
+            message = Message("tool", self.search(request[1]))
 
-    def prompt(self) -> list[int]:
-        """Forget the oldest exchanges, but never the system turn, until there is room for the reply."""
+    def _add(self, message: Message) -> list[int]:
+        """Add a turn, and return the prompt. The oldest exchanges make room for the reply, but no system turn does."""
         seq_len = self.model.config.seq_len
         room = seq_len - min(self.settings.max_new_tokens, seq_len // 2)
+        messages = [*self.messages, message]
         while True:
-            ids = self.encoder.encode_prompt(self.messages)
-            questions = [index for index, message in enumerate(self.messages) if message.role == "user"]
+            ids = self.encoder.encode_prompt(messages)
+            questions = [index for index, turn in enumerate(messages) if turn.role == "user"]
             if len(ids) <= room or len(questions) == 1:
-                return ids
-            del self.messages[questions[0] : questions[1]]
+                break
+            del messages[questions[0] : questions[1]]
+        if len(ids) > seq_len:
+            raise UserError(f"With the {message.role}'s turn, the chat has {len(ids):,} tokens. {seq_len:,} fit.")
+        self.messages = messages
+        return ids
+
+
+def training_samples(
+    model: LanguageModel, tokenizer: Tokenizer, config: Config, conversations: Iterable[Conversation]
+) -> list[tuple[str, str]]:
+    """Return a chat run's sample prompts with their replies. Without any, it asks the first of `conversations`."""
+    questions = [prompt for prompt in config.logging.sample_prompts if prompt]
+    if config.logging.sample_prompts == [""]:  # the default, which a chat cannot answer
+        for turns in islice(conversations, TRAINING_SAMPLES):
+            questions += [turn.content for turn in turns if turn.role == "user"][:1]
+    settings = config.generation
+    if settings.seed is None:  # so that only the model differs between two validations
+        settings = settings.model_copy(update={"seed": config.seed})
+    samples = []
+    for question in questions:
+        with suppress(UserError):  # a question that is longer than the context
+            samples.append((question, "\n" + Chat(model, tokenizer, settings).reply(question)))
+    return samples

@@ -97,13 +97,13 @@ class Row:
     def text(self, *keys: str, named: str | None = None) -> str:
         """Return the string in the field that `find` gives, or an empty one."""
         name = self.find(*keys, named=named)
-        return _require_text(self.take(name), name) if name else ""
+        return require_text(self.take(name), name) if name else ""
 
     def prompt_text(self, *more_keys: str) -> str:
         """Return the fields of the prompt, joined by blank lines and without repeats."""
         usual = [self.find(key) for key in (*more_keys, *QUESTION_KEYS, *CONTEXT_KEYS)]
         names = filter(None, [self.find(named=key) for key in self.names.question] or usual)
-        return "\n\n".join(dict.fromkeys(_require_text(_join_lines(self.take(name)), name) for name in names))
+        return "\n\n".join(dict.fromkeys(require_text(_join_lines(self.take(name)), name) for name in names))
 
     def is_learned(self) -> bool:
         """Return False if a field says not to learn this turn or row."""
@@ -138,7 +138,8 @@ def as_list(value: Any) -> list[Any] | None:
     return value if isinstance(value, list) else None
 
 
-def _require_text(value: Any, name: str) -> str:
+def require_text(value: Any, name: str) -> str:
+    """Return the value of the field `name`, if it is a string."""
     if not isinstance(value, str):
         raise BadRecord(f"the field {name!r} must be a string, but is {json.dumps(value, default=str)[:40]}")
     return value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")  # half an emoji becomes U+FFFD
@@ -193,13 +194,12 @@ def read_question(record: Any, names: FieldNames, needs_answer: bool = True) -> 
     turns = with_system(_read_history(row) + _read_exchange(row), row.text("system"))
     whole_text = conversation_text(turns)
     value = turns.pop().content if turns[-1].role == "assistant" else None
-    if not turns or turns[-1].role not in ("user", "tool") or not turns[-1].content.strip():
-        raise BadRecord("there is nothing to reply to. The last turn must be the user's, and have text")
+    _require_question(turns)
     name = row.find("answer", *ANSWER_KEYS, named=names.answer)
     if name:
         value = row.take(name)
     if isinstance(value, str):
-        answer = Message("assistant", _require_text(value, "answer"))
+        answer = Message("assistant", require_text(value, "answer"))
         value = _split_reasoning(answer, names.separator).content.rpartition("</think>")[2]
     text = str(value) if isinstance(value, str | int) else ""
     if isinstance(value, float):
@@ -211,9 +211,19 @@ def read_question(record: Any, names: FieldNames, needs_answer: bool = True) -> 
     return Question(turns, text, record if value is None else {**record, "answer": value})
 
 
-def read_prompt(record: Any, names: FieldNames) -> list[Message]:
-    """Return the turns to reply to, from a row that needs no answer."""
-    return read_question(record, names, needs_answer=False).turns
+def as_turns(conversation: Any) -> list[Message]:
+    """Return a caller's question, or list of turns, as turns to reply to."""
+    if isinstance(conversation, str):
+        conversation = [Message("user", conversation)]
+    if not isinstance(conversation, Sequence) or isinstance(conversation, Message):
+        raise BadRecord(f"expected a question as a string, or a list of turns, not {str(conversation)[:40]}")
+    return _require_question(_read_turns(conversation, FieldNames()))
+
+
+def _require_question(turns: list[Message]) -> list[Message]:
+    if not turns or turns[-1].role not in ("user", "tool") or not turns[-1].content.strip():
+        raise BadRecord("there is nothing to reply to. The last turn must be the user's, and have text")
+    return turns
 
 
 def with_system(turns: list[Message], system: str | None) -> list[Message]:
@@ -262,7 +272,7 @@ def _read_exchange(row: Row) -> list[Message]:
     return [Message("user", text)]
 
 
-def _read_turns(turns: list[Any], names: FieldNames) -> list[Message]:
+def _read_turns(turns: Sequence[Any], names: FieldNames) -> list[Message]:
     return [_read_turn(Row(turn._asdict() if isinstance(turn, Message) else turn), names) for turn in turns]
 
 
@@ -310,7 +320,7 @@ def _search_request(call: Any) -> str:
         query = (json.loads(arguments) if isinstance(arguments, str) else arguments)["query"]
     except (KeyError, TypeError, ValueError, RecursionError):
         raise BadRecord("the only tool is search, so a tool call needs arguments with a query") from None
-    return f"<search_start>{_require_text(query, 'query')}<search_end>"
+    return f"<search_start>{require_text(query, 'query')}<search_end>"
 
 
 def _split_reasoning(turn: Message, separator: str | None) -> Message:

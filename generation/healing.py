@@ -15,10 +15,11 @@ FALLBACK_BYTE = re.compile(r"<0x[0-9A-F]{2}>")  # a token that is not spelled as
 
 
 def healing_choices(tokenizer: Tokenizer, prompt: Sequence[int]) -> list[list[int]]:
-    """For each token to take back, the ids that may stand in its place: itself, and those that cover all the rest."""
+    """Return the ids that may replace each token that is taken back: itself, and those that cover all the rest."""
     spellings, ids = _sorted_vocabulary(tokenizer)
     choices: list[list[int]] = []
-    rest, taken_back = "", 0
+    rest = ""
+    taken_back = 0
     for token in reversed(prompt[1:][-MOST_TAKEN_BACK:]):
         if token in tokenizer.special_ids.values():
             break

@@ -1,22 +1,16 @@
 """From rows and conversations to prompts of ids. Whatever cannot be answered raises `BadRecord`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from data.chat.conversations import CONTEXT_KEYS, QUESTION_KEYS
 from data.chat.turns import Fields, read_turn
 from data.readers import BadRecord
 from data.records import TURN_LIST_KEYS, as_list, repair, require_text
-from tokenizer import ChatEncoder, Message, TemplateError, Tokenizer
+from generation.replies import Prompt, encode_conversation, encode_text  # noqa: F401
+from tokenizer.chat import Message
 
 PROMPT_COLUMNS = ("question", *QUESTION_KEYS, *CONTEXT_KEYS, *TURN_LIST_KEYS, "system")
-
-
-class Prompt(NamedTuple):
-    """Ids that leave room for a reply. Those of plain text are healed, but a chat template ends where it should."""
-
-    ids: list[int]
-    heal: bool = False
 
 
 def read_turns(record: Mapping[str, Any]) -> list[Message]:
@@ -50,25 +44,3 @@ def _as_turns(conversation: Any) -> list[Message]:
     if not turns or turns[-1].role not in ("user", "tool") or not turns[-1].content.strip():
         raise BadRecord("there is nothing to reply to. The last turn must be the user's, and have text")
     return list(repair(tuple(turns)))  # type: ignore[arg-type]
-
-
-def encode_conversation(encoder: ChatEncoder, conversation: Any, seq_len: int) -> Prompt:
-    """A question or a list of turns in the chat template, with the opening of the reply."""
-    try:
-        return Prompt(_require_room(encoder.encode_prompt(_as_turns(conversation)), seq_len))
-    except TemplateError as error:
-        raise BadRecord(str(error)) from None
-
-
-def encode_text(tokenizer: Tokenizer, text: str, seq_len: int, heal: bool = True) -> Prompt:
-    """A text to continue."""
-    return Prompt(_require_room(tokenizer.encode_prompt(str(repair(text))), seq_len), heal)
-
-
-def _require_room(ids: list[int], seq_len: int) -> list[int]:
-    if len(ids) >= seq_len:
-        raise BadRecord(
-            f"the prompt has {len(ids):,} tokens, which leaves no room for a reply. "
-            f"It must be shorter than the model's context of {seq_len:,}"
-        )
-    return ids

@@ -1,21 +1,24 @@
-"""What `generate.py` does."""
+"""What `generate.py` does: continue prompts or chat as the text comes, or answer rows in batches."""
 
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from argparse import Namespace
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
 
-from config import UserError, get_config, notice, printable, require_list
-from data.records import SURROGATE
+from pydantic import ValidationError
+
+import data
+from config import GenerationConfig, RuntimeConfig, UserError, notice, printable
 from generation.chat import Chat
-from generation.files import Row, jsonl_writer, read_rows, reply_to_rows
+from generation.files import encode_rows, jsonl_writer, reply_to_rows
 from generation.text import generate, stream_text
 from interop import open_model
 from model import choose_device
 
-DIM, NORMAL = "\x1b[2m", "\x1b[0m"
+DIM = "\x1b[2m"
+NORMAL = "\x1b[0m"
 HELP = """\
 /help   Show this list.
 /reset  Forget the conversation, but keep the system turn.
@@ -23,61 +26,52 @@ HELP = """\
 Ctrl-C cuts a reply short."""
 
 
-def run_in_terminal(
-    name: str,
-    prompts: Sequence[str],
-    chat: bool,
-    system: str | None,
-    device: str,
-    given: dict[str, Any],
-    allow_changed_model: bool = False,
-    input_file: str | None = None,
-    output_file: str | None = None,
-    samples: int | None = None,
-) -> None:
-    """Continue the prompts or chat, printing as it goes. `given` generation settings replace the model's own.
-
-    With any of the last three arguments, the replies are made in batches, and written as JSONL.
-    """
-    prompts = require_list(prompts, "prompts")
-    if any(SURROGATE.search(text) for text in (*prompts, system or "")):
+def run_in_terminal(arguments: Namespace) -> None:
+    """Do what the arguments of `generate.py` ask."""
+    prompts = arguments.prompt
+    if re.search("[\ud800-\udfff]", "".join([*prompts, arguments.system or ""])):
         raise UserError("The prompt is not valid UTF-8. Check the terminal's encoding.")
-    stored = open_model(name)
-    sections = {"generation": stored.generation.model_dump() | given, "runtime": {"device": device}}
-    config = get_config({"data": {"train": "unused"}, **sections})
-    model = stored.build(choose_device(config.runtime.device), allow_changed_model)
-    tokenizer, settings = stored.tokenizer, config.generation
-    if input_file or output_file or samples:
-        rows: list[Row] = [({"prompt": prompt}, lambda: "--prompt") for prompt in prompts]
-        rows += read_rows(input_file) if input_file else []
-        with jsonl_writer(output_file) as write:
-            write(reply_to_rows(model, tokenizer, rows, settings, samples or 1, chat, system))
-    elif chat and not prompts:
-        _converse(Chat(model, tokenizer, settings, system))
-    elif chat:
+    stored = open_model(arguments.model)
+    flags = {key: vars(arguments)[key] for key in GenerationConfig.model_fields if vars(arguments)[key] is not None}
+    try:
+        settings = GenerationConfig(**stored.generation.model_dump() | flags)
+        device = choose_device(RuntimeConfig(device=arguments.device).device)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise UserError(f"--{str(problem['loc'][0]).replace('_', '-')}: {problem['msg']}.") from None
+    model = stored.build(device, arguments.allow_changed_model)
+    tokenizer = stored.tokenizer
+
+    if arguments.input or arguments.output or arguments.samples:
+        rows = [("--prompt", prompt) for prompt in prompts] + list(
+            data.read_rows(arguments.input) if arguments.input else []
+        )
+        encoded = encode_rows(tokenizer, rows, model.config.seq_len, arguments)
+        with jsonl_writer(arguments.output) as write:
+            write(reply_to_rows(model, tokenizer, encoded, settings, arguments.samples or 1))
+    elif arguments.chat and not prompts:
+        _converse(Chat(model, tokenizer, settings, arguments.system))
+    elif arguments.chat:
         for prompt in prompts:
-            show(Chat(model, tokenizer, settings, system).stream(prompt))
+            show(Chat(model, tokenizer, settings, arguments.system).stream(prompt))
     elif len(prompts) > 1:
-        continuations = generate(model, tokenizer, prompts, settings)
-        show(["\n---\n".join(prompt + text for prompt, text in zip(prompts, continuations, strict=True))])
+        texts = generate(model, tokenizer, prompts, settings)
+        show(["\n---\n".join(prompt + text for prompt, text in zip(prompts, texts, strict=True))])
     else:
         prompt = prompts[0] if prompts else ""
         print(printable(prompt), end="")
-        pieces = stream_text(model, tokenizer, [tokenizer.encode_prompt(prompt)], settings, heal=True)
-        show(text for _, text in pieces)
+        show(text for _, text in stream_text(model, tokenizer, [tokenizer.encode_prompt(prompt)], settings, heal=True))
 
 
 def show(pieces: Iterable[str]) -> None:
     """Print text as it comes, and dim the thinking where there is a terminal."""
-    dim, normal = (DIM, NORMAL) if sys.stdout.isatty() and not os.environ.get("NO_COLOR") else ("", "")
-    text, thinking = "", False
+    can_dim = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    text = ""
     try:
         for piece in pieces:
-            for character in piece:  # a model without think tokens spells the tags over several pieces
-                text = text[-8:] + character
-                thinking = text.endswith("<think>") or (thinking and not text.endswith("</think>"))
-            shown = printable(piece)
-            print(f"{dim}{shown}{normal}" if thinking or text.endswith("</think>") else shown, end="", flush=True)
+            text += piece  # a model without think tokens spells the tags over several pieces
+            is_thought = text.rfind("<think>") > text.rfind("</think>") or text.endswith("</think>")
+            print(DIM + printable(piece) + NORMAL if can_dim and is_thought else printable(piece), end="", flush=True)
     finally:
         print(flush=True)
 
@@ -92,9 +86,11 @@ def _converse(chat: Chat) -> None:
             return
         if command == "/reset":
             chat.reset()
-            notice("The conversation starts afresh.")
         elif re.fullmatch(r"/[a-z?]+", command):  # a longer line, or a path such as /usr/bin, is a message
             notice(HELP if command == "/help" else f"There is no command {command}.\n{HELP}")
         elif command:
-            with suppress(KeyboardInterrupt):
-                show(chat.stream(line.rstrip("\r\n")))
+            try:
+                with suppress(KeyboardInterrupt):
+                    show(chat.stream(line.rstrip("\r\n")))
+            except UserError as error:  # a message that is too long does not end the conversation
+                notice(f"error: {error}")

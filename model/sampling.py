@@ -72,33 +72,34 @@ class Decoder:
         self.cache: list[Any] = []
         self.is_padded = False
 
-    def hidden_states(self, contexts: list[list[int]]) -> Tensor:
-        """Return the model's output at the end of each context, (batch, width)."""
-        if not getattr(self.model, "cache_is_exact", True):
-            return torch.cat([self.model.decode(self._tensor([ids]))[:, -1] for ids in contexts])
+    def logits(self, contexts: list[list[int]]) -> Tensor:
+        """Return those of the token that follows each context, (batch, vocab_size)."""
+        if not self.model.cache_is_exact:  # one at a time, since padding may mislead such a model too
+            return torch.cat([self._run([ids], None, None) for ids in contexts])
         if self.cache:
-            positions = self._tensor([[len(ids) - 1] for ids in contexts]) if self.is_padded else None
-            return self.model.decode(self._tensor([ids[-1:] for ids in contexts]), positions, self.cache)[:, -1]
+            positions = [[len(ids) - 1] for ids in contexts] if self.is_padded else None
+            return self._run([ids[-1:] for ids in contexts], positions, self.cache)
         distinct: dict[tuple[int, ...], int] = {}  # the samples of one prompt share its computation
         rows = [distinct.setdefault(tuple(ids), len(distinct)) for ids in contexts]
         width = max(map(len, distinct))
         shortest = min(map(len, distinct))
         self.is_padded = shortest < width
-        tokens = self._tensor([[0] * (width - len(ids)) + list(ids) for ids in distinct])
+        tokens = [[0] * (width - len(ids)) + list(ids) for ids in distinct]
         # Each pad has position 0, as a document of its own, so no later token sees it.
-        positions = self._tensor([[0] * (width - len(ids)) + list(range(len(ids))) for ids in distinct])
+        positions = [[0] * (width - len(ids)) + list(range(len(ids))) for ids in distinct]
         self.cache = self.model.new_cache(width + min(self.steps, self.model.config.seq_len - shortest))
-        hidden = self.model.decode(tokens, positions if self.is_padded else None, self.cache)[:, -1]
+        logits = self._run(tokens, positions if self.is_padded else None, self.cache)
         self.select(rows, len(distinct))
-        return hidden[rows]
+        return logits[rows]
 
     def select(self, rows: list[int], batch_size: int) -> None:
         """Go on with these rows of the batch."""
         if self.cache and len(rows) != batch_size:
             self.cache = self.model.select_cache(self.cache, rows)
 
-    def _tensor(self, rows: list[list[int]]) -> Tensor:
-        return torch.tensor(rows, device=self.device)
+    def _run(self, tokens: list[list[int]], positions: list[list[int]] | None, cache: list[Any] | None) -> Tensor:
+        places = torch.tensor(positions, device=self.device) if positions else None
+        return self.model.project(self.model.decode(torch.tensor(tokens, device=self.device), places, cache)[:, -1])
 
 
 @torch.no_grad()
@@ -111,7 +112,7 @@ def grow(model: LanguageModel, samples: Sequence[Sample], settings: GenerationCo
             if len(sample.context) > seq_len:  # it keeps its first token and its newest, in 3/4 of the room
                 del sample.context[1 : len(sample.context) - max(seq_len * 3 // 4 - 1, 0)]
                 decoder.cache = []
-        logits = model.project(decoder.hidden_states([sample.context for sample in samples]))[:, :vocab_size].float()
+        logits = decoder.logits([sample.context for sample in samples])[:, :vocab_size].float()
         if not logits.amax(dim=1).isfinite().all():
             raise RunError("The model's logits are not finite. Its weights have diverged, or fp16 has overflowed.")
         tokens = choose_tokens(logits, samples, settings)

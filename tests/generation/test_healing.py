@@ -1,12 +1,13 @@
 import pytest
 import tokenizers
+from commands import generate_command
 from fixtures import OBJECTS, lively_model, write_jsonl
 from hypothesis import given
 from hypothesis import strategies as st
 
 from config import GenerationConfig
-from generation import generate, run_in_terminal
-from generation.text import Continuation
+from generation import generate
+from generation.continuation import Continuation, Prompt
 from interop import load_model
 from tokenizer import adopt_tokenizer
 from training import train_model
@@ -20,7 +21,7 @@ def test_a_text_goes_on_from_wherever_it_is_cut(configure, tmp_path, capsys):
     prompts, rests = zip(*((text[:cut], text[cut:]) for cut in range(len(text) + 1)), strict=True)
     assert generate(*model, prompts, greedy) == list(rests) != generate(*model, prompts, greedy, heal=False)
     capsys.readouterr()
-    run_in_terminal(config.run_dir, ["The miller "], False, None, "cpu", greedy.model_dump())
+    generate_command(config.run_dir, "--prompt", "The miller ", "--temperature", 0, "--max-new-tokens", 24)
     assert capsys.readouterr().out == text + "\n"
 
 
@@ -36,12 +37,13 @@ def sentencepiece(tmp_path_factory):
 def test_whatever_is_allowed_keeps_the_text_as_typed(tokenizer, sentencepiece, pieces, data):
     for each in (tokenizer, sentencepiece):
         prompt = each.encode_prompt("".join(pieces))
-        stream, written, output = Continuation(each, prompt, [], heal=True), [], ""
+        stream, written = Continuation(each, Prompt(prompt, heal=True), GenerationConfig(), None), []
         while stream.allowed:
             written.append(data.draw(st.sampled_from(stream.allowed)))
-            output += stream.add(written[-1])
+            stream.add(written[-1], 0.0)
+        stream.add(each.eos_id, 0.0)
         assert not set(written) & set(each.special_ids.values())
-        assert each.decode(prompt) + output + stream.finish() == each.decode(stream.prompt + written)
+        assert each.decode(prompt) + stream.text == each.decode(stream.context + written)
 
 
 def test_what_is_written_again_neither_counts_nor_stops(tokenizer):

@@ -1,19 +1,19 @@
 import json
-import runpy
 
 import pytest
 import torch
-from fixtures import ROOT, lively_model, write_jsonl
+from commands import generate_command
+from fixtures import lively_model, write_jsonl
 
 from config import GenerationConfig, ModelConfig, UserError
-from evaluation import compare_models, evaluate_model, load_tasks
+from evaluation import compare_models, evaluate_model
 from firstlight import reply, sample_replies, save_model, score
-from generation import Chat, generate, generate_tokens, run_in_terminal, stream_text
-from generation.replies import split_thought
+from generation import Chat, generate, stream_text
+from generation.continuation import split_thought
 from interop import load_model
 from interop.transformers_model import TransformersModel
 from model import build_model
-from tokenizer import ChatEncoder, Message
+from tokenizer.chat import ChatEncoder, Message
 
 QUESTIONS = ["Who?", "My aunt paints the old river.", "A", "Who?", "Nobody follows a heron"]
 SHAPE = {"seq_len": 32, "d_model": 32, "n_layers": 2, "q_head": 4, "kv_head": 2, "d_ff": 64}
@@ -31,12 +31,6 @@ def model_of(kind):
     for parameter in model.parameters():
         parameter.data.add_(torch.randn_like(parameter), alpha=0.3)
     return model.eval()
-
-
-def command(monkeypatch, capsys, *arguments):
-    monkeypatch.setattr("sys.argv", ["generate.py", *map(str, arguments)])
-    runpy.run_path(str(ROOT / "generate.py"))["main"]()
-    return capsys.readouterr().out
 
 
 @pytest.mark.parametrize("kind", ["standard", "speedrun", "gpt2"])
@@ -73,6 +67,17 @@ def test_a_prompt_is_read_once_and_a_finished_reply_costs_nothing(tokenizer):
     groups = sample_replies(model, tokenizer, QUESTIONS, GenerationConfig(seed=0, stop=["e", "a"]), samples=4)
     assert shapes[0][0] == len(set(QUESTIONS))
     assert sum(rows * time for rows, time in shapes[1:]) == sum(len(each.ids) - 1 for g in groups for each in g)
+
+
+def test_a_batch_is_sized_by_the_free_memory(tokenizer, monkeypatch):
+    model, batches = lively_model(), []
+    model.embedding.register_forward_hook(lambda module, inputs, output: batches[-1].append(len(output)))
+    for free in (0, 200_000, 2**40):
+        batches.append([])
+        monkeypatch.setattr("generation.replies.free_memory", lambda device, free=free: free)
+        sample_replies(model, tokenizer, ["A"], GenerationConfig(temperature=0, max_new_tokens=4), samples=30)
+    none, little, much = map(max, batches)
+    assert none == 1 < little < much == 30
 
 
 def test_reply_is_what_a_chat_says(tokenizer):
@@ -112,7 +117,7 @@ def test_a_saved_model_loads_as_it_was(tokenizer, tmp_path, kind):
         save_model(model, tokenizer, tmp_path / "saved")
 
 
-def test_rows_in_and_jsonl_out(trained_run, tmp_path, monkeypatch, capsys):
+def test_rows_in_and_jsonl_out(trained_run, tmp_path):
     rows = [
         {"prompt": "The old ", "id": 7},
         {"prompt": ""},
@@ -120,7 +125,7 @@ def test_rows_in_and_jsonl_out(trained_run, tmp_path, monkeypatch, capsys):
         {"messages": [{"role": "user", "content": "Who?"}]},
     ]
     arguments = (trained_run, "--input", write_jsonl(tmp_path / "in.jsonl", rows), "--temperature", 0)
-    command(monkeypatch, capsys, *arguments, "--samples", 2, "--output", tmp_path / "out.jsonl")
+    generate_command(*arguments, "--samples", 2, "--output", tmp_path / "out.jsonl")
     written = list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()))
     assert [(each["row"], each["sample"]) for each in written] == [(row, sample) for row in rows for sample in (0, 1)]
     model, settings = load_model(trained_run), GenerationConfig(temperature=0, max_new_tokens=4)
@@ -128,19 +133,31 @@ def test_rows_in_and_jsonl_out(trained_run, tmp_path, monkeypatch, capsys):
     assert [each["reply"] for each in written[::2]] == expected
     assert all(len(each["ids"]) == len(each["log_probs"]) for each in written)
     with pytest.raises(UserError, match="exists already"):
-        command(monkeypatch, capsys, *arguments, "--output", tmp_path / "out.jsonl")
+        generate_command(*arguments, "--output", tmp_path / "out.jsonl")
 
     write_jsonl(tmp_path / "in.jsonl", [*rows, {"question": None}])
-    with pytest.raises(UserError, match="in.jsonl, line 5: the row has no question"):
-        command(monkeypatch, capsys, *arguments, "--output", tmp_path / "never.jsonl")
+    with pytest.raises(UserError, match="in.jsonl, line 5: the row has no prompt.*--question-key"):
+        generate_command(*arguments, "--output", tmp_path / "never.jsonl")
     assert not (tmp_path / "never.jsonl").exists()
 
 
-def test_a_stop_string_from_a_shell_has_escapes(monkeypatch, capsys):
+def test_flags_are_checked_and_can_name_the_fields_of_a_prompt(trained_run, tmp_path, capsys):
+    with pytest.raises(UserError, match="--top-p: .*less than or equal to 1"):
+        generate_command(trained_run, "--top-p", 2)
+    path = write_jsonl(tmp_path / "in.jsonl", [{"story": "A heron paints the river.", "question": "Who?"}])
+    with pytest.raises(UserError, match="line 1: the field 'story'.*--question-key"):
+        generate_command(trained_run, "--input", path)
+    generate_command(trained_run, "--input", path, "--question-key", "story", "--question-key", "question", "--seed", 1)
+    settings = GenerationConfig(seed=1, max_new_tokens=4)
+    expected = reply(*load_model(trained_run), ["A heron paints the river.\n\nWho?"], settings)
+    assert [json.loads(capsys.readouterr().out)["reply"]] == expected
+
+
+def test_a_stop_string_from_a_shell_has_escapes(monkeypatch):
     calls = []
-    monkeypatch.setattr("generation.run_in_terminal", lambda *arguments: calls.append(arguments))
-    command(monkeypatch, capsys, "run", "--stop", r"é\n\t", "--stop", r"\\n", "--stop", "\\boxed\\")
-    assert calls[0][5]["stop"] == ["é\n\t", "\\n", "\\boxed\\"]
+    monkeypatch.setattr("generation.terminal.run_in_terminal", calls.append)
+    generate_command("run", "--stop", r"é\n\t", "--stop", r"\\n", "--stop", "\\boxed\\")
+    assert calls[0].stop == ["é\n\t", "\\n", "\\boxed\\"]
 
 
 @pytest.mark.parametrize(
@@ -150,13 +167,11 @@ def test_a_stop_string_from_a_shell_has_escapes(monkeypatch, capsys):
         lambda run, *model: reply(*model, "Once"),
         lambda run, *model: score(*model, "Once"),
         lambda run, *model: list(stream_text(*model, ["Once"], GenerationConfig())),
-        lambda run, *model: list(generate_tokens(model[0], [1, 2], GenerationConfig())),
-        lambda run, *model: run_in_terminal(run, "Once", False, None, "cpu", {}),
         lambda run, *model: evaluate_model(run, "path"),
         lambda run, *model: evaluate_model(run, tasks="piqa"),
         lambda run, *model: evaluate_model(run, overrides="seed=1"),
         lambda run, *model: compare_models(run),
-        lambda run, *model: load_tasks("piqa", None),
+        lambda run, *model: sample_replies(*model, "Once"),
     ],
 )
 def test_a_string_is_not_read_letter_by_letter(trained_run, tokenizer, call):
