@@ -15,13 +15,13 @@ class ModelConfig(Section):
     """The decoder's architecture."""
 
     variant: Literal["standard", "speedrun"] = "standard"
-    """`standard` is exactly a Qwen3 or a Llama. [`speedrun`](recipe.md#the-speedrun-variant) has additions that make it learn faster."""
+    """`standard` is exactly a Qwen3 or a Llama. [`speedrun`](recipe.md#the-speedrun-variant) learns faster."""
     leave_out: list[Ingredient] = []
     """Additions that the `speedrun` variant goes without."""
     attention_convolution: bool = True
-    """Whether the speedrun's `convolutions` include one before attention, beside that before the feed-forward layer."""
+    """Whether the speedrun has a convolution before attention, beside the one before the feed-forward layer."""
     bigram_rows_per_token: Count | None = None
-    """The rows of the speedrun's bigram table for each vocabulary entry. If unset, up to 32, as data and memory allow."""
+    """The speedrun's bigram rows for each vocabulary entry. If unset, up to 32, as data and memory allow."""
     size: Count | Annotated[str, Field(pattern=r"^(auto|\d+(\.\d+)? ?[kKmMbB]?)$")] | None = None
     """A parameter count such as `"124M"`, or `"auto"`. It [fills in](recipe.md#sizing) the shape keys that are unset."""
     seq_len: Count = 256

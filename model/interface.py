@@ -34,8 +34,7 @@ class LanguageModel(nn.Module, ABC):
         `head_loss(hidden, targets)` gives the terms for predicting any targets from any hidden states.
         """
         hidden = self.decode(tokens, positions)
-        terms = head_loss(hidden, targets, may_sample=True)
-        return terms
+        return head_loss(hidden, targets, may_sample=True)
 
     @abstractmethod
     def decode(self, tokens: Tensor, positions: Tensor | None = None, cache: list[Any] | None = None) -> Tensor:

@@ -1,5 +1,7 @@
 """`F.scaled_dot_product_attention`, by the fastest way that the device has."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,14 +14,25 @@ KERNEL_NAMES = {
     SDPBackend.CUDNN_ATTENTION.value: "cuDNN",
 }
 BLOCK_QUERIES = 128
+FP32_QUERIES = 64
+KERNEL_KEYS = 512  # torch's CPU kernel takes this many keys at once, so up to here it skips none of the later ones
 LONGEST_IN_BLOCKS = 8  # times `head_dim`. Blocks keep the attention weights, which must not outgrow what bf16 saves.
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
     """All are (batch, head, time, head_dim), and keys and values may have fewer heads. With no mask, it is causal."""
-    trains_causally = torch.is_grad_enabled() and mask is None and queries.size(2) == keys.size(2)
-    if trains_causally and suits_blocks(queries.device, queries.dtype, queries.size(2), queries.size(3)):
-        return attend_in_blocks(queries, keys, values)
+    time = queries.size(2)
+    is_counted = not torch.compiler.is_compiling() and is_in_torch_dispatch_mode()  # FLOPs are those of any device
+    if queries.is_cpu and torch.is_grad_enabled() and mask is None and time == keys.size(2) and not is_counted:
+        if suits_blocks(queries.device, queries.dtype, time, queries.size(3)):
+            return attend_in_blocks(queries, keys, values, BLOCK_QUERIES, attend_by_products)
+        if queries.dtype == torch.float32 and FP32_QUERIES < time <= KERNEL_KEYS:
+            return attend_in_blocks(queries, keys, values, FP32_QUERIES, attend_by_kernel)
+    return attend_by_kernel(queries, keys, values, mask)
+
+
+def attend_by_kernel(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+    """Attention by torch's fused kernel."""
     grouped = kernel_takes_groups(queries, mask)
     if not grouped:
         repeats = queries.size(1) // keys.size(1)
@@ -29,28 +42,28 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -
     return F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal, enable_gqa=grouped)
 
 
-def attend_in_blocks(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """Causal attention in which each block of queries meets only the keys up to its own end."""
-    batch, heads, _, head_dim = queries.shape
+def attend_by_products(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    """Attention by plain matrix products, which keeps its weights for the backward pass."""
+    batch, kv_head, length, head_dim = keys.shape
+    stacked = (queries * head_dim**-0.5).reshape(batch, kv_head, -1, head_dim)  # a group's heads share one product
+    scores = (stacked @ keys.mT).view(*queries.shape[:3], length)  # (batch, head, query, key)
+    weights = scores.masked_fill(~mask, -torch.inf).softmax(dim=-1)
+    return (weights.view(batch, kv_head, -1, length) @ values).view(*queries.shape[:3], -1)
+
+
+def attend_in_blocks(queries: Tensor, keys: Tensor, values: Tensor, size: int, attend: Callable[..., Tensor]) -> Tensor:
+    """Causal attention in which each block of `size` queries meets only the keys up to its own end."""
     attended = []
-    end = 0
-    for block in (queries * head_dim**-0.5).split(BLOCK_QUERIES, dim=2):
-        start = end
-        end = start + block.size(2)
-        stacked = block.reshape(batch, keys.size(1), -1, head_dim)  # the query heads of a group share one product
-        scores = (stacked @ keys[:, :, :end].mT).view(batch, heads, -1, end)  # (batch, head, query, key)
-        is_later = torch.arange(end) > torch.arange(start, end)[:, None]
-        weights = scores.masked_fill(is_later, -torch.inf).softmax(dim=-1).view(batch, keys.size(1), -1, end)
-        attended.append((weights @ values[:, :, :end]).view(batch, heads, end - start, -1))
+    for index, block in enumerate(queries.split(size, dim=2)):
+        end = index * size + block.size(2)
+        mask = torch.arange(end) <= torch.arange(index * size, end)[:, None]
+        attended.append(attend(block, keys[:, :, :end], values[:, :, :end], mask))
     return torch.cat(attended, dim=2)
 
 
 def suits_blocks(device: torch.device, dtype: torch.dtype, length: int, head_dim: int) -> bool:
     """In training on a CPU, torch's kernel gains little from bf16 units, and plain products gain much."""
-    is_counted = not torch.compiler.is_compiling() and is_in_torch_dispatch_mode()  # FLOPs are those of any device
-    return (
-        device.type == "cpu" and dtype == torch.bfloat16 and length <= LONGEST_IN_BLOCKS * head_dim and not is_counted
-    )
+    return device.type == "cpu" and dtype == torch.bfloat16 and length <= LONGEST_IN_BLOCKS * head_dim
 
 
 def kernel_takes_groups(queries: Tensor, mask: Tensor | None) -> bool:

@@ -19,14 +19,15 @@ def compiled(function, graphs):
 
 
 @pytest.mark.parametrize(("time", "kv_head"), [(256, 2), (300, 1), (3, 4), (1, 2)])
+@pytest.mark.parametrize("way", [attention.attend_by_products, attention.attend_by_kernel])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.bfloat16, 0.02)])
-def test_attention_in_blocks_and_its_gradients(time, kv_head, dtype, tolerance):
+def test_attention_in_blocks_and_its_gradients(time, kv_head, way, dtype, tolerance):
     torch.manual_seed(0)
     inputs = [
         torch.randn(2, time, heads, 8).to(dtype).transpose(1, 2).requires_grad_() for heads in (4, kv_head, kv_head)
     ]
     exact = [each.detach().double().requires_grad_() for each in inputs]
-    result, expected = attention.attend_in_blocks(*inputs), reference_attention(*exact)
+    result, expected = attention.attend_in_blocks(*inputs, 128, way), reference_attention(*exact)
     upstream = torch.randn_like(result)
     ours = (result, *torch.autograd.grad(result, inputs, upstream))
     for got, wanted in zip(ours, (expected, *torch.autograd.grad(expected, exact, upstream.double())), strict=True):
@@ -38,6 +39,8 @@ def test_attention_in_blocks_and_its_gradients(time, kv_head, dtype, tolerance):
     [
         (torch.bfloat16, 32, 32, False, True),
         (torch.float32, 32, 32, False, False),
+        (torch.float32, 129, 129, False, True),
+        (torch.float32, 129, 129, True, False),
         (torch.bfloat16, 32, 32, True, False),  # as with documents, or a fork's sliding window
         (torch.bfloat16, 1, 32, False, False),
         (torch.bfloat16, 128, 128, False, False),
@@ -52,7 +55,7 @@ def test_blocks_are_used_only_where_they_are_right_and_small(dtype, queries, key
     result = compiled(attention.attend, graphs)(*inputs, mask)
     with torch.no_grad():
         torch.testing.assert_close(result, attention.attend(*inputs, mask), atol=0.03, rtol=0.02)
-    assert ("softmax" in graphs[0]) == in_blocks
+    assert ("torch.cat" in graphs[0]) == in_blocks
     assert torch.equal(attention.attend(*inputs, mask), result)  # an eager step takes the same path
 
 
