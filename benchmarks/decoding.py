@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.setting import hardware, table, with_spread
 from config import GenerationConfig, get_config
-from generation import generate_tokens
 from interop import export_model, load_model
+from model.sampling import continue_ids
 from training import train_model
 
 NEW_TOKENS = 64
@@ -28,13 +28,13 @@ def compare(label: str, name: str, rounds: int) -> tuple[str, ...]:
     our_speeds, their_speeds = [], []
     for _ in range(rounds + 1):
         start = time.perf_counter()
-        steps = list(generate_tokens(ours, prompt.tolist(), GenerationConfig(temperature=0, max_new_tokens=NEW_TOKENS)))
+        (ids,) = continue_ids(ours, prompt.tolist(), GenerationConfig(temperature=0, max_new_tokens=NEW_TOKENS))
         middle = time.perf_counter()
         expected = theirs.generate(prompt, attention_mask=torch.ones_like(prompt), **options)[0, prompt.size(1) :]
         our_speeds.append(NEW_TOKENS / (middle - start))
         their_speeds.append(len(expected) / (time.perf_counter() - middle))
     ratios = [a / b for a, b in zip(our_speeds[1:], their_speeds[1:], strict=True)]  # the first round warms up
-    same = "yes" if [token for (token,) in steps] == expected.tolist() else "no"
+    same = "yes" if ids == expected.tolist() else "no"
     return label, f"{median(our_speeds):.0f}", f"{median(their_speeds):.0f}", with_spread(ratios), same
 
 

@@ -78,7 +78,7 @@ class Continuation(Sample):
             super().add(token, log_prob)
         self.allowed = self.choices[0] if self.choices else None
         decoded = "" if self.stopped else self._decode(token)
-        if self.stopped or not self.tokens_left:
+        if self.finished:
             decoded += self.tokenizer.decode(self.pending)
         self.text += decoded[self.repeated :]
         self.repeated = max(self.repeated - len(decoded), 0)
@@ -87,7 +87,7 @@ class Continuation(Sample):
     def new_text(self) -> str:
         """Return the text since the last call, but hold back what may be the start of a stop string."""
         end = len(self.text)
-        if self.tokens_left and not self.stopped:
+        if not self.finished:
             starts = [stop[:length] for stop in self.stops for length in range(1, len(stop))]
             end -= max((len(start) for start in starts if self.text.endswith(start)), default=0)
         piece = self.text[self.shown : end]

@@ -73,6 +73,7 @@ class Row:
         self.record = {str(name): value for name, value in record.items()}
         self.names = names or FieldNames()
         self.reserved = [name.casefold() for name in self.names.named()]
+        self.keys = {name.strip().casefold() for name in self.record}
         # NaN, which differs from itself, is how pandas writes a gap.
         self.unread = {name for name, value in self.record.items() if value not in (None, "", []) and value == value}
         self.filled: dict[str, list[str]] = {}
@@ -115,9 +116,10 @@ class Row:
 
     def refuse_unused_text(self, used_text: str = "", hides_solution: bool = True) -> None:
         """Refuse a field of running text that has not been read, unless the settings say what the prompt is."""
-        for key in (*SOLUTION_KEYS, self.names.reasoning) if hides_solution else ():
-            self.take(self.find(named=key))
-        for name in [] if self.names.question else sorted(self.unread):
+        if self.names.question and self.keys >= {key.casefold() for key in self.names.question}:
+            return
+        solutions = [self.find(named=key) for key in (*SOLUTION_KEYS, self.names.reasoning) if hides_solution]
+        for name in sorted(self.unread.difference(solutions)):
             text = _join_lines(self.record[name])
             if isinstance(text, str) and _is_running_text(text) and text.strip() not in used_text:
                 raise BadRecord(
@@ -265,7 +267,7 @@ def _read_exchange(row: Row) -> list[Message]:
     if isinstance(_join_lines(value), list):
         row.take(name)
         return _read_turns(value, row.names)
-    has_question = row.names.question or any(key.strip().casefold() in QUESTION_KEYS for key in row.record)
+    has_question = row.names.question or row.keys.intersection(QUESTION_KEYS)
     text = row.prompt_text() if has_question else ""
     if not text:
         raise BadRecord(f"{row.error('the row has no prompt')}. Name the one that holds it in data.question_key")
@@ -286,7 +288,7 @@ def _read_turn(turn: Row, names: FieldNames) -> Message:
         calls = turn.take(turn.find("tool_calls", "function_call")) or []
         content += "".join(map(_search_request, calls if isinstance(calls, list) else [calls]))
         reasoning = turn.text(named=names.reasoning) or turn.text(*REASONING_KEYS) or reasoning
-    if not (content or reasoning or any(key.casefold() in ("content", "value") for key in turn.record)):
+    if not (content or reasoning or turn.keys & {"content", "value"}):
         raise turn.error(f"a turn of the role {spelling!r} has no text")
     if not names.question:
         turn.refuse_unused_text(content + reasoning, hides_solution=False)

@@ -11,7 +11,6 @@ from generation.conversations import as_turns
 from generation.text import require_settings
 from launch.memory import total_memory as free_memory
 from model import LanguageModel
-from model.interface import evaluating
 from model.sampling import grow, sample_seed
 from tokenizer import Tokenizer
 from tokenizer.chat import ChatEncoder, Message, TemplateError
@@ -82,7 +81,7 @@ def complete(
     groups: list[list[Reply]] = [[] for _ in prompts]
     longest_first = sorted(range(len(prompts)), key=lambda index: -len(prompts[index].ids))  # for little padding
     waiting = [(index, sample) for index in longest_first for sample in range(samples)]
-    with evaluating(model), progress_bar(progress, len(waiting), "replies") as bar:
+    with progress_bar(progress, len(waiting), "replies") as bar:
         while waiting:
             width = len(prompts[waiting[0][0]].ids)
             size = settings.batch_size or fitting_batch_size(model, width, settings.max_new_tokens, samples)

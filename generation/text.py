@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from config import GenerationConfig, UserError, require_list
 from generation.continuation import Continuation, Prompt
 from model import LanguageModel
-from model.interface import evaluating
 from model.sampling import grow, sample_seed
 from tokenizer import Tokenizer
 
@@ -23,10 +22,9 @@ def stream_prompts(
 ) -> Iterator[tuple[int, str]]:
     """Yield a prompt's index and the next piece of its text, until all have ended."""
     samples = [Continuation(tokenizer, prompt, settings, sample_seed(settings, n)) for n, prompt in enumerate(prompts)]
-    with evaluating(model):
-        for _ in grow(model, samples, settings, tokenizer.vocab_size):
-            pieces = [sample.new_text() for sample in samples]
-            yield from ((index, piece) for index, piece in enumerate(pieces) if piece)
+    for _ in grow(model, samples, settings, tokenizer.vocab_size):
+        pieces = [sample.new_text() for sample in samples]
+        yield from ((index, piece) for index, piece in enumerate(pieces) if piece)
 
 
 def stream_text(

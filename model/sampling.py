@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from config import GenerationConfig, RunError
-from model.interface import LanguageModel
+from model.interface import LanguageModel, evaluating
 
 
 class Sample:
@@ -24,6 +24,11 @@ class Sample:
         self.ids: list[int] = []  # the new ones, with the token that ended them
         self.log_probs: list[float] = []  # before temperature and filters
         self.stopped = False
+
+    @property
+    def finished(self) -> bool:
+        """Whether it has stopped, or been cut off."""
+        return self.stopped or self.tokens_left <= 0
 
     def add(self, token: int, log_prob: float) -> None:
         """Record the next token."""
@@ -74,6 +79,11 @@ class Decoder:
 
     def logits(self, contexts: list[list[int]]) -> Tensor:
         """Return those of the token that follows each context, (batch, vocab_size)."""
+        seq_len = self.model.config.seq_len
+        for ids in contexts:
+            if len(ids) > seq_len:  # it keeps its first token and its newest ones, in three quarters of the room
+                del ids[1 : len(ids) - max(seq_len * 3 // 4 - 1, 0)]
+                self.cache = []
         if not self.model.cache_is_exact:  # one at a time, since padding may mislead such a model too
             return torch.cat([self._run([ids], None, None) for ids in contexts])
         if self.cache:
@@ -87,14 +97,14 @@ class Decoder:
         tokens = [[0] * (width - len(ids)) + list(ids) for ids in distinct]
         # Each pad has position 0, as a document of its own, so no later token sees it.
         positions = [[0] * (width - len(ids)) + list(range(len(ids))) for ids in distinct]
-        self.cache = self.model.new_cache(width + min(self.steps, self.model.config.seq_len - shortest))
+        self.cache = self.model.new_cache(width + min(self.steps, seq_len - shortest))
         logits = self._run(tokens, positions if self.is_padded else None, self.cache)
         self.select(rows, len(distinct))
         return logits[rows]
 
     def select(self, rows: list[int], batch_size: int) -> None:
         """Go on with these rows of the batch."""
-        if self.cache and len(rows) != batch_size:
+        if self.cache and len(rows) not in (0, batch_size):
             self.cache = self.model.select_cache(self.cache, rows)
 
     def _run(self, tokens: list[list[int]], positions: list[list[int]] | None, cache: list[Any] | None) -> Tensor:
@@ -102,32 +112,26 @@ class Decoder:
         return self.model.project(self.model.decode(torch.tensor(tokens, device=self.device), places, cache)[:, -1])
 
 
-@torch.no_grad()
+@torch.no_grad()  # which, unlike a context, gives the caller its gradients back at each `yield`
 def grow(model: LanguageModel, samples: Sequence[Sample], settings: GenerationConfig, vocab_size: int) -> Iterator:
     """Add a token below `vocab_size` to each unfinished sample, and yield, until all are finished."""
-    seq_len = model.config.seq_len
     decoder = Decoder(model, max((sample.tokens_left for sample in samples), default=0))
-    while samples:
-        for sample in samples:
-            if len(sample.context) > seq_len:  # it keeps its first token and its newest, in 3/4 of the room
-                del sample.context[1 : len(sample.context) - max(seq_len * 3 // 4 - 1, 0)]
-                decoder.cache = []
-        logits = decoder.logits([sample.context for sample in samples])[:, :vocab_size].float()
-        if not logits.amax(dim=1).isfinite().all():
-            raise RunError("The model's logits are not finite. Its weights have diverged, or fp16 has overflowed.")
-        tokens = choose_tokens(logits, samples, settings)
-        log_probs = logits.log_softmax(dim=1).gather(1, tokens)
-        for sample, token, log_prob in zip(samples, tokens[:, 0].tolist(), log_probs[:, 0].tolist(), strict=True):
-            sample.context.append(token)
-            sample.add(token, log_prob)
-        yield
-        # The last rows take the places of the finished ones, so that little of the cache moves.
-        goes_on = [not sample.stopped and sample.tokens_left > 0 for sample in samples]
-        kept = [row for row in range(len(samples)) if goes_on[row]]
-        rows = [row if goes_on[row] else kept.pop() for row in range(len(kept))]
-        if rows:
+    with evaluating(model):
+        while samples:
+            logits = decoder.logits([sample.context for sample in samples])[:, :vocab_size].float()
+            if not logits.amax(dim=1).isfinite().all():
+                raise RunError("The model's logits are not finite. Its weights have diverged, or fp16 has overflowed.")
+            tokens = choose_tokens(logits, samples, settings)
+            log_probs = logits.log_softmax(dim=1).gather(1, tokens)
+            for sample, token, log_prob in zip(samples, tokens[:, 0].tolist(), log_probs[:, 0].tolist(), strict=True):
+                sample.context.append(token)
+                sample.add(token, log_prob)
+            yield
+            # The last rows take the places of the finished ones, so that little of the cache moves.
+            kept = [row for row, sample in enumerate(samples) if not sample.finished]
+            rows = [kept.pop() if samples[row].finished else row for row in range(len(kept))]
             decoder.select(rows, len(samples))
-        samples = [samples[row] for row in rows]
+            samples = [samples[row] for row in rows]
 
 
 def continue_ids(

@@ -3,15 +3,15 @@
 import dataclasses
 import json
 import re
+from itertools import groupby
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
-from fixtures import corpus_of, documents_of, write_jsonl
 
 from config import DataConfig, UserError
-from data import Tally, download_missing, open_splits, show_examples
+from data.readers import BadRecord
+from generation.conversations import FieldNames, question_text, read_conversation, read_question
 from tokenizer import Tokenizer
+from tokenizer.chat import ChatEncoder
 
 
 def user(content="q", **fields):
@@ -27,13 +27,29 @@ def call(name):
 
 
 @pytest.fixture
-def shown(tmp_path, tokenizer):
-    def show(record, seq_len=200, template=None, **settings):
+def shown(tokenizer):
+    """A row as it is learned: ⟦⟧ around what counts in the loss, and «» around text that spells a control token."""
+
+    def show(record, template=None, **settings):
         conventions = dataclasses.replace(tokenizer.conventions, **({"chat_template": template} if template else {}))
-        corpus = corpus_of(write_jsonl(tmp_path / "chat.jsonl", [record]), format="chat", **settings)
-        return next(show_examples(corpus, Tokenizer(tokenizer.definition, conventions), seq_len, 1), None)
+        turns = read_conversation(record, names_of(**settings))
+        if not turns:
+            return None
+        ids, loss_mask = ChatEncoder(Tokenizer(tokenizer.definition, conventions)).encode(turns)
+        text = ""
+        for counts, pairs in groupby(zip(ids, loss_mask, strict=True), lambda pair: pair[1]):
+            part = ""
+            for special, run in groupby((token for token, _ in pairs), lambda token: token < 11):
+                decoded = tokenizer.decode(list(run))
+                part += decoded if special else tokenizer.spelling.sub(r"«\g<0>»", decoded)
+            text += f"⟦{part}⟧" if counts else part
+        return text
 
     return show
+
+
+def names_of(**settings):
+    return FieldNames.of(DataConfig.model_construct(**settings))
 
 
 THOUGHT = "<s><user>q<ai>⟦<think>hm</think>a</s>⟧"
@@ -68,9 +84,8 @@ CORRECTED = "<s><user>q<ai>no</s><user>q<ai>⟦a</s>⟧"
         ),
     ],
 )
-def test_what_is_learned_from_a_row(shown, capsys, record, expected):
+def test_what_is_learned_from_a_row(shown, record, expected):
     assert shown(record) == expected
-    assert ("left out" in capsys.readouterr().err) == (expected is None)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +106,7 @@ def test_what_is_learned_from_a_row(shown, capsys, record, expected):
     ],
 )
 def test_nothing_missing_becomes_empty_and_errors_name_only_what_the_row_has(shown, record, message):
-    with pytest.raises(UserError, match=f"line 1: .*{message}") as caught:
+    with pytest.raises(BadRecord, match=message) as caught:
         shown(record)
     assert all(f'"{name}"' in json.dumps(record) for name in re.findall(r"'(\w+)'", str(caught.value)))
 
@@ -109,39 +124,57 @@ def test_a_usual_field_may_be_named_as_the_reasoning(shown):
     assert shown({"question": "q", "output": "hm", "answer": "a"}, reasoning_key="output") == THOUGHT
 
 
-def test_unused_fields_are_named_once_with_the_setting_that_uses_them(tmp_path, shown, capsys):
-    record = {"messages": [user(name=None), assistant(rationale="hm")], "topic": "t", "note": None}
-    pq.write_table(pa.Table.from_pylist([record] * 3), tmp_path / "a.parquet")
-    validation = write_jsonl(tmp_path / "b.jsonl", [record])
-    splits = open_splits(DataConfig(train=str(tmp_path / "a.parquet"), validation=validation, format="chat"))
-    list(splits.train[0].documents(Tally()))
-    of_turn, of_row = capsys.readouterr().err.splitlines()
-    assert "used: 'rationale'." in of_turn and "data.reasoning_key" in of_turn and "used: 'topic'." in of_row
-    assert list(splits.validation[0].documents(Tally())) and not capsys.readouterr().err
-    assert shown(record, reasoning_key="rationale") == THOUGHT
+STORY = "Mira owns a red kite."
 
 
-def test_context_stays_context_when_held_out_or_downloaded(tmp_path, tokenizer):
-    records = [{"messages": [user(f"{n}"), assistant("no", weight=0), user(), assistant()]} for n in range(9)]
-    source = write_jsonl(tmp_path / "a.jsonl", records)
-    config = DataConfig(train=str(tmp_path / "b.jsonl"), format="chat", origin={"source": source, "train_documents": 9})
-    download_missing(config)
-    assert next(show_examples(open_splits(config).validation[0], tokenizer, 99, 1)).endswith(CORRECTED[10:])
+@pytest.mark.parametrize("text", [STORY, [STORY], "a b c d e f g h", "米拉有一只红色的风筝"])
+def test_running_text_that_is_not_used_is_refused_with_the_way_to_name_it(shown, text):
+    record = {"story": text, "question": "q", "answer": "a"}
+    for read in (read_conversation, read_question):
+        with pytest.raises(BadRecord, match="'story' holds text.*data.question_key"):
+            read(record, FieldNames())
+    assert shown(record, question_key=["story", "question"]) == f"<s><user>{''.join(text)}\n\nq<ai>⟦a</s>⟧"
+    with pytest.raises(BadRecord, match="'story' holds text"):
+        shown(record, question_key=["misspelt", "question"])
+    assert shown(record, question_key="question") == "<s><user>q<ai>⟦a</s>⟧"
 
 
-def test_chat_rows_read_as_text_name_the_format(tmp_path):
-    with pytest.raises(UserError, match="set data.format to chat"):
-        documents_of(write_jsonl(tmp_path / "a.jsonl", [{"messages": [user(), assistant()]}]))
+def test_a_passage_is_read_and_labels_and_copies_are_no_running_text(shown, capsys):
+    labels = {"subject": "high school world history", "id": "x" * 64, "url": "https://example.org/a?b=c", "n": 3}
+    assert shown({"passage": STORY, "question": "q", "answer": "a"} | labels) == f"<s><user>q\n\n{STORY}<ai>⟦a</s>⟧"
+    assert shown({"prompt": STORY, "messages": [user(STORY), assistant()]}) == f"<s><user>{STORY}<ai>⟦a</s>⟧"
+    assert not capsys.readouterr().err
 
 
-def test_a_cut_keeps_the_markers_of_every_turn(shown):
-    labelled = "{% for m in messages %}<s>{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
-    labelled += "{% if add_generation_prompt %}<s>a:{% endif %}"
-    record = {"messages": [{"role": "system", "content": "S"}, user("q" * 60 + "j"), assistant("z")]}
-    assert shown(record, 19, labelled) == "<s>s:S</s><s>u:qqqqqj</s><s>a:⟦z</s>⟧"
-    earlier = [user("x" * 30), assistant("y", weight=0)]
-    assert shown({"messages": [*earlier, user(), assistant("z")]}, 12) == "<s><user>q<ai>⟦z</s>⟧"
-    assert shown({"prompt": "🙂" * 30, "response": "z"}, 11) == "<s><user>🙂<ai>⟦z</s>⟧"
+def test_unused_text_in_a_turn_is_refused_too(shown):
+    record = {"messages": [user(name=None), assistant(rationale=STORY)]}
+    with pytest.raises(BadRecord, match="'rationale'.*data.reasoning_key"):
+        shown(record)
+    assert shown(record, reasoning_key="rationale") == THOUGHT.replace("hm", STORY)
+    assert shown(record, question_key="messages") == "<s><user>q<ai>⟦a</s>⟧"
+
+
+@pytest.mark.parametrize(
+    ("record", "settings"),
+    [
+        ({"Question ": "q", "context": "c", "ANSWER": "5", "system": "S"}, {}),
+        ({"instruction": "q", "output": "5", "history": [["p", "b"]], "reasoning": STORY}, {}),
+        ({"messages": [user("p"), assistant("b"), user("half \ud83d"), assistant("hm</think>5")]}, {}),
+        ({"problem": "q", "work": "hm #### 5"}, {"question_key": "problem", "answer_key": "work"}),
+    ],
+)
+def test_a_row_gives_the_same_prompt_and_answer_as_a_chat_and_as_a_question(record, settings):
+    names = names_of(**settings, reasoning_separator="####")
+    turns, question = read_conversation(record, names), read_question(record, names)
+    assert question.turns == list(turns[:-1]) and question.answer == question.row["answer"] == turns[-1].content == "5"
+    assert question_text(question.turns).encode() == question_text(turns).encode()
+
+
+def test_a_question_may_have_a_number_or_no_answer_and_never_shows_its_solution():
+    assert read_question({"question": "q", "answer": 5.0, "solution": STORY}, FieldNames()).answer == "5"
+    assert read_question({"question": "q", "answer": {"a": 1}}, FieldNames(), False).row["answer"] == {"a": 1}
+    with pytest.raises(BadRecord, match="data.answer_key"):
+        read_question({"question": "q", "result": 5}, FieldNames())
 
 
 def test_a_template_that_opens_a_turn_with_an_empty_thought(shown):
