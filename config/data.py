@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
-from config.section import Count, Fraction, MayChange, Natural, Positive, Section
+from config.section import Count, Fraction, MayChange, Natural, NonNegative, Positive, Section
 
 TextUnit = Literal["file", "paragraph", "line"]
 Separator = Annotated[str, Field(min_length=1)]
@@ -100,7 +100,7 @@ class OriginConfig(Section):
 class DataConfig(Section):
     """Which data to train and validate on, and how to read it."""
 
-    train: MayChange[Sources]
+    train: MayChange[Sources | None] = None
     """The training data: a source, or a list of sources."""
     validation: MayChange[Annotated[PathSource | FullSource | SourceList | NamedSources, one_of] | None] = None
     """A source, a list, or `{"name": source, ...}` for several sets. By default, 2% of `train` is held out."""
@@ -118,10 +118,10 @@ class DataConfig(Section):
     """What one document is in a plain text file."""
     separator: MayChange[Separator | None] = None
     """The string between the documents of a plain text file, such as `</s>`. It takes the place of `text_unit`."""
-    question_key: str | None = None
-    """The field that holds the user's turn, for chat rows that are in no known layout."""
+    question_key: str | list[str] | None = None
+    """The field that holds the prompt of a chat row or a task row, or a list of fields that are joined."""
     answer_key: str | None = None
-    """The field that holds the assistant's turn. It is set together with `question_key`."""
+    """The field that holds the answer of a chat row or a task row."""
     reasoning_key: str | None = None
     """A field that holds a chat answer's reasoning, besides the usual ones such as `reasoning` and `thinking`."""
     reasoning_separator: str | None = None
@@ -130,7 +130,11 @@ class DataConfig(Section):
     """Stop attention at document boundaries, and restart the positions there. It is always on for chat."""
     shift_epochs: bool = False
     """Cut text into sequences at a random offset in each epoch after the first. Token files always are."""
-    workers: MayChange[Natural] = 2
+    cache_dir: MayChange[str | None] = None
+    """Where tokenized text is kept. Runs may share the folder, and it may be deleted. The default is `RUN/cache`."""
+    cache_gb: MayChange[NonNegative] = 10
+    """The most that the cache holds, in gigabytes. It also leaves three quarters of the free disk alone."""
+    workers: MayChange[Annotated[int, Field(ge=0, le=64)]] = 2
     """The number of threads that tokenize ahead of training. With 0, nothing runs in the background."""
     on_bad_record: MayChange[Literal["error", "skip"]] = "error"
     """Whether a record that cannot be read stops the run, or is counted and skipped."""
@@ -144,8 +148,6 @@ class DataConfig(Section):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        if (self.question_key is None) != (self.answer_key is None):
-            raise ValueError("question_key and answer_key go together")
         if self.separator and self.text_unit != "file":
             raise ValueError("separator and text_unit each say what a document is; keep one")
         if isinstance(self.train, list):

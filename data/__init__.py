@@ -29,11 +29,19 @@ from data.corpus import Corpus
 from data.cursor import Cursor, Tally
 from data.opening import open_corpus
 from data.origin import download_missing, missing_downloads, remove_downloads, without_unused_origin
+from data.readers import BadRecord
+from data.readers.finding import find_files
+from data.record_format import RecordFormat
 from data.report import describe_splits, show_examples
+from data.rows import read_rows
 from data.splits import Splits, held_out_corpora, open_splits, validation_corpora
 from data.stream import BatchStream, OrderedBatches, stream_metrics
 
 __all__ = [
+    "BadRecord",
+    "RecordFormat",
+    "find_files",
+    "read_rows",
     "Batch",
     "BatchStream",
     "Corpus",

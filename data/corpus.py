@@ -220,8 +220,9 @@ class Corpus(ABC):
             for record, document, _ in self.read(part, tally, skip if part == first_part else 0):
                 yield part, record, document
 
-    def documents(self, tally: Tally) -> Iterator[Document]:
+    def documents(self, tally: Tally | None = None) -> Iterator[Document]:
         """Every document, in source order."""
+        tally = tally or Tally()
         yield from (document for _, _, document in self.read_from(0, 0, tally))
         self.check_bad_share(tally)
 

@@ -62,6 +62,10 @@ class Splits:
         if is_main_process():
             warn_about_data(self.train, tokenizer)
 
+    def summary(self, tokenizer: Tokenizer, seq_len: int) -> dict[str, str]:
+        """Start-up lines."""
+        return {}
+
     def token_corpora(self) -> list[TokenCorpus]:
         """The corpora that consist of token files, those for training first."""
         return [corpus for corpus in (*self.train, *self.validation) if isinstance(corpus, TokenCorpus)]

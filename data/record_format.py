@@ -1,0 +1,75 @@
+"""What a record means, and how it becomes tokens. By default it is a text, and an add-on may make it something else."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from config import Config
+from data.records import BadRecord, find_key, require_object, require_text
+from tokenizer import Tokenizer
+
+Document = Any  # what `RecordFormat.read` makes of a record. It can be pickled.
+
+
+class Encoded(NamedTuple):
+    """The tokens of several documents, one after another."""
+
+    ids: np.ndarray  # (tokens,)
+    lengths: np.ndarray  # (documents,)
+    is_learned: np.ndarray  # (tokens,), whether each counts in the loss
+    is_cut: np.ndarray  # (documents,), whether each has lost text, so as to fit a sequence
+
+
+class RecordFormat:
+    """Reads records as texts, which run on from one sequence to the next."""
+
+    keeps_whole = False  # whether each document has to fit into one sequence
+    columns: Sequence[str] = ()  # the fields by which a table's header is recognised, if not by `data.text_key`
+    date: str | None = None  # the day on which the run began
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    def read(self, record: Any, text_key: str, location: object) -> Document:
+        """Return a record's document, or an empty one to pass over it. `str(location)` names its file and line."""
+        if isinstance(record, str):
+            return record
+        name = find_key(require_object(record), text_key)
+        if name is None:
+            remedy = "Name the right one in data.text_key, or for chat rows set data.format to chat"
+            raise BadRecord(f"there is no field {text_key!r}, only {list(record)[:20]}. {remedy}")
+        return require_text(record[name], name)
+
+    def texts(self, document: Document) -> list[str]:
+        """Return all the text of a document."""
+        return [document]
+
+    def key(self, document: Document) -> str:
+        """Return the text by which a document is held out, and by which its copies are recognised."""
+        return document
+
+    def to_record(self, document: Document) -> dict[str, Any]:
+        """Return a record that is read as this document."""
+        return {self.config.data.text_key: document}
+
+    def encode(self, documents: Sequence[Document], tokenizer: Tokenizer, seq_len: int | None) -> Encoded:
+        """Put each text between a start and an end token. Only a format that `keeps_whole` needs `seq_len`."""
+        texts = tokenizer.encode_batch(documents)
+        start = np.int32(tokenizer.bos_id).tobytes()
+        end = np.int32(tokenizer.eos_id).tobytes()
+        ids = np.frombuffer(start + (end + start).join(texts) + end, np.int32)
+        lengths = np.array([len(text) + 2 for text in texts])
+        return Encoded(ids, lengths, np.ones(len(ids), bool), np.zeros(len(texts), bool))
+
+    def count_tokens(self, documents: Sequence[Document], tokenizer: Tokenizer) -> int:
+        """Count the tokens that these documents add to an epoch."""
+        return len(self.encode(documents, tokenizer, None).ids)
+
+    def encoding_settings(self, tokenizer: Tokenizer, seq_len: int) -> object:
+        """Return all else that decides the tokens, besides the data and the vocabulary. It names the cached ones."""
+        return None
+
+    def held_out_before_format_4(self, documents: list[Document]) -> list[Document] | None:
+        """Return what older releases held out of these documents, if they had a rule of their own for this format."""
+        return None
