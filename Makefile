@@ -37,7 +37,7 @@ gpu-check: venv-dev
 	$(BIN)/python benchmarks/gpu_check.py
 
 docs: venv
-	$(BIN)/python -m config.reference > docs/settings.md
+	$(BIN)/python -m tools.settings_page > docs/settings.md
 
 # These run every time, since .venv can break after it was made. With nothing to do, they take a moment.
 venv:

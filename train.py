@@ -24,10 +24,11 @@ def main() -> None:
     config = get_config(arguments.config, arguments.set)
 
     # Imported late in every script, so that --help and a mistake in the settings do not wait for torch.
-    from experiments.dry_run import dry_run
     from training import Trainer
 
     if arguments.dry_run:
+        from experiments.dry_run import dry_run
+
         print(*dry_run(config, arguments.card), sep="\n")
         return
     trainer = Trainer(config, stop_at=arguments.stop_at)

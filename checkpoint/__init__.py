@@ -1,8 +1,8 @@
 """The stored formats: write, verify, find, load."""
 
-from checkpoint.description import Description, Length
+from checkpoint.description import Description, Length, Stage
 from checkpoint.folder import FORMAT_VERSION, Checkpoint, DamagedCheckpoint, write_atomically, write_checkpoint
-from checkpoint.run_folder import RunFolder, find_checkpoint
+from checkpoint.run_folder import RunFolder, find_checkpoint, read_metrics
 from checkpoint.tensors import check_shapes, is_sharded, local_part, shard_like
 
 __all__ = [
@@ -12,6 +12,8 @@ __all__ = [
     "Description",
     "Length",
     "RunFolder",
+    "Stage",
+    "read_metrics",
     "check_shapes",
     "find_checkpoint",
     "is_sharded",

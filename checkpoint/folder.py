@@ -9,17 +9,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
 from checkpoint.description import Description
-from checkpoint.migration import describe_older_run, upgrade_settings, upgrade_state
-from checkpoint.tensors import check_shapes, local_part, read_tensors, shard_like, stored_shapes, write_tensors
-from config import Config, LoraConfig, RunError, UserError, parse_config, read_json
+from checkpoint.migration import upgrade_run, upgrade_state
+from checkpoint.tensors import read_tensors, stored_shapes, write_tensors
+from config import Config, RunError, UserError, parse_config, read_json
 from tokenizer import Tokenizer
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST = "manifest.json"
 
 
@@ -42,7 +41,8 @@ class Checkpoint:
                 f"{path} has format version {self.version}, and this Firstlight reads up to version {FORMAT_VERSION}. "
                 "Use the release that wrote it, or a later one."
             )
-        if missing := {"step", "files", "labels", "vocab_size"} - self.manifest.keys():
+        missing = {"step", "files", "labels", "vocab_size"} - self.manifest.keys()
+        if missing:
             raise DamagedCheckpoint(f"The checkpoint {path} is damaged: its manifest lacks {min(missing)}.")
         self.step: int = self.manifest["step"]
 
@@ -59,14 +59,15 @@ class Checkpoint:
     def config(self) -> Config:
         """The run's settings, with every default resolved."""
         path = self.path / "config.json"
-        return parse_config(upgrade_settings(read_json(path), self.version), str(path))
+        return parse_config(read_json(path), str(path), self.version)
 
     @cached_property
     def description(self) -> Description:
         """All that was decided at the run's start."""
-        if self.version < 3:
-            return describe_older_run(self.config, self.state, self.manifest["vocab_size"])
-        return Description.from_json(self.config, read_json(self.path / "run.json"))
+        run = read_json(self.path / "run.json") if self.version >= 3 else {}
+        if self.version < FORMAT_VERSION:
+            run = upgrade_run(run, self.config, self.state, self.manifest)
+        return Description.from_json(self.config, run)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -86,45 +87,16 @@ class Checkpoint:
         return read_json(self.path / "probe.json") if "probe.json" in self.manifest["files"] else None
 
     def shapes(self, kind: str) -> dict[str, tuple[int, ...]]:
-        """The stored tensors' shapes by name. `kind` is `model` or `optimizer`."""
+        """Return the stored tensors' shapes by name. `kind` is `model` or `optimizer`."""
         return stored_shapes(self.path / kind)
 
     def read(self, kind: str, targets: Mapping[str, Tensor]) -> None:
         """Fill `targets` with the stored tensors of the same names."""
         read_tensors(self.path / kind, targets)
 
-    def read_adapters(self) -> dict[str, Tensor]:
-        """The LoRA adapters' matrices, if there are any."""
-        adapters = {name: torch.empty(shape) for name, shape in self.shapes("model").items() if ".lora_" in name}
-        if adapters:
-            self.read("model", adapters)
-        return adapters
-
-    @torch.no_grad()
-    def load_weights(self, targets: Mapping[str, Tensor]) -> None:
-        """Fill a model's tensors. Adapters are merged into their matrices, unless the targets have room for them."""
-        adapters = {} if any(".lora_" in name for name in targets) else self.read_adapters()
-        stored = {name: shape for name, shape in self.shapes("model").items() if name not in adapters}
-        check_shapes(self.path, stored, {name: tuple(target.shape) for name, target in targets.items()})
-        self.read("model", targets)
-        for name, target in targets.items():
-            layer, lora = name.removesuffix(".weight"), self.config.lora
-            if lora and (change := _adapter_change(layer, target.shape, adapters, lora)) is not None:
-                local_part(target).add_(shard_like(target, change).to(target.device))
-
-
-def _adapter_change(layer: str, shape: torch.Size, adapters: Mapping[str, Tensor], lora: LoraConfig) -> Tensor | None:
-    """The change to a layer's weight, which has this shape, or None if the layer has no adapter."""
-    if f"{layer}.lora_rows" in adapters:  # a table, in which the rows of a few tokens have trained
-        return torch.zeros(shape).index_add_(0, adapters[f"{layer}.lora_ids"].long(), adapters[f"{layer}.lora_rows"])
-    if f"{layer}.lora_A.weight" not in adapters:
-        return None
-    change = adapters[f"{layer}.lora_B.weight"] @ adapters[f"{layer}.lora_A.weight"] * (lora.alpha / lora.rank)
-    return change.T if f"{layer}.lora_transposed" in adapters else change
-
 
 def checksum(path: Path) -> str:
-    """A file's SHA-256."""
+    """Compute a file's SHA-256."""
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -139,7 +111,7 @@ def _flush_to_disk(path: Path) -> None:
 
 
 def partial_path(path: Path) -> Path:
-    """The hidden name under which a file or folder is written before it is renamed."""
+    """Return the hidden name under which a file or folder is written before it is renamed."""
     return path.with_name(f".{path.name}.partial")
 
 

@@ -1,5 +1,6 @@
 """A run folder: its lock, and which of its checkpoints to resume from and to keep."""
 
+import json
 import math
 import re
 import shutil
@@ -7,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from checkpoint.folder import MANIFEST, Checkpoint, DamagedCheckpoint, partial_path, write_atomically
-from checkpoint.run_logs import read_validation_losses
 from config import UserError, notice
 
 MARKER = ".firstlight"
@@ -19,7 +20,6 @@ RUN_FILES = ("config.json", "run.json", "tokenizer.json", "metrics.jsonl", "loss
 TOKENIZER_NOTE = ".tokenizer-recipe.json"
 START_FILES = (MARKER, ".lock", "tokenizer.json", TOKENIZER_NOTE)  # what is written before a run has begun
 NO_CHECKPOINT_YET = "no checkpoint yet\n"
-CLEARLY_BETTER = 0.02  # in validation loss
 
 
 class FolderInUse(UserError):
@@ -46,8 +46,6 @@ class RunFolder:
         if not self.checkpoint_paths():
             self._check_nothing_is_overwritten(tokenizer_file)
             self._check_no_checkpoint_is_missing()
-        if old := next(self.path.glob("*.pt"), None):
-            notice(f"{old} is not used: Firstlight does not load .pt files, which can run code.")
         self.path.mkdir(parents=True, exist_ok=True)
         if not (self.path / MARKER).exists():
             write_atomically(self.path / MARKER, NO_CHECKPOINT_YET)
@@ -140,34 +138,38 @@ class RunFolder:
                 readable.append(Checkpoint(path))
         return readable
 
-    def validation_losses(self) -> dict[int, float]:
-        """By step, for the checkpoints that were scored on the same validation data as the newest."""
+    def validation_losses(self, reference: Checkpoint | None = None) -> dict[int, float]:
+        """Return the losses by step of the checkpoints with the same validation data as `reference`, or the newest."""
         checkpoints = self.checkpoints()
         # A run that ends or is stopped saves first and validates then, so only its log has that score.
-        logged = read_validation_losses(self.path)
+        rows = [json.loads(line) for line in whole_lines(self.path / "metrics.jsonl") if '"validation/loss"' in line]
+        logged = {row["step"]: row["validation/loss"] for row in rows}
         losses = {}
         for checkpoint in checkpoints:
             loss = logged.get(checkpoint.step, checkpoint.manifest.get("validation_loss"))
-            data, newest_data = (each.manifest.get("validation") for each in (checkpoint, checkpoints[-1]))
-            if loss is not None and math.isfinite(loss) and data in (None, newest_data):
+            same_data = checkpoint.manifest.get("validation") == (reference or checkpoints[-1]).manifest.get(
+                "validation"
+            )
+            if loss is not None and math.isfinite(loss) and same_data:
                 losses[checkpoint.step] = loss
         return losses
 
-    def best_step(self) -> int | None:
-        """The step of the checkpoint that `RUN/best` names."""
-        losses = self.validation_losses()
+    def best_step(self, reference: Checkpoint | None = None) -> int | None:
+        """Return the step with the lowest of `validation_losses`. By default, it is the one that `RUN/best` names."""
+        losses = self.validation_losses(reference)
         return min(losses, key=losses.__getitem__, default=None)
 
     def prune(self, keep_last: int) -> None:
-        """Keep the newest, the best, those with a label, and any that a user has added files to."""
+        """Keep the newest, the best on each validation data, those with a label, and any that a user has added to."""
+        by_data = {str(checkpoint.manifest.get("validation")): checkpoint for checkpoint in self.checkpoints()}
         try:
-            best = self.best_step()
+            best = {self.best_step(checkpoint) for checkpoint in by_data.values()}
         except OSError:
             return  # any of them may be the best. The log's writer reports the fault, and a save must not hide that.
         for checkpoint in self.checkpoints()[:-keep_last]:
             path, manifest = checkpoint.path, checkpoint.manifest
             present = {file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()}
-            if checkpoint.step != best and not manifest["labels"] and present <= {MANIFEST, *manifest["files"]}:
+            if checkpoint.step not in best and not manifest["labels"] and present <= {MANIFEST, *manifest["files"]}:
                 shutil.rmtree(path.rename(partial_path(path)))  # renamed first, so that a kill leaves no half
 
 
@@ -190,15 +192,15 @@ def find_checkpoint(name: str | Path, for_training: bool = False) -> Checkpoint 
     newest = RunFolder(path).newest(for_training)
     if newest is None and (path / MARKER).exists():
         raise UserError(f"The run {name} has no checkpoint yet.")
-    if newest and not for_training:
-        _point_to_best(RunFolder(path))
     return newest
 
 
-def _point_to_best(run: RunFolder) -> None:
-    losses = run.validation_losses()
-    if losses and (best := min(losses.values())) < (latest := losses[max(losses)]) - CLEARLY_BETTER:
-        notice(
-            f"Using the newest checkpoint of {run.path}, but {run.path / 'best'} is better: its validation loss is "
-            f"{best:.4f}, against {latest:.4f} at step {max(losses)}."
-        )
+def read_metrics(run_dir: Path) -> list[dict[str, Any]]:
+    """Read the rows of a run's `metrics.jsonl`."""
+    return [json.loads(line) for line in whole_lines(run_dir / "metrics.jsonl")]
+
+
+def whole_lines(path: Path) -> list[str]:
+    """Read a log's lines, without a last line that a kill cut short, or that a power cut left as zeros."""
+    lines = path.read_text("utf-8").splitlines(keepends=True) if path.exists() else []
+    return [line for line in lines if line.endswith("\n") and "\0" not in line]

@@ -1,7 +1,7 @@
 """Typed settings, their loading, and the errors that every other package raises."""
 
 from config.data import DataConfig, SourceConfig, TokenizerConfig
-from config.loading import apply_override, get_config, given_settings, parse_config, read_json
+from config.loading import get_config, given_settings, parse_config, read_json
 from config.messages import (
     RunError,
     UserError,
@@ -39,7 +39,6 @@ __all__ = [
     "TokenizerConfig",
     "TrainingConfig",
     "UserError",
-    "apply_override",
     "get_config",
     "given_settings",
     "import_extra",

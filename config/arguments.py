@@ -7,9 +7,8 @@ MODEL_HELP = "a run folder, a checkpoint folder, a transformers folder or a Hub 
 
 def add_settings_arguments(parser: argparse.ArgumentParser) -> None:
     """Add `--config` and `--set`."""
-    parser.add_argument(
-        "--config", default="openweb.config.json", metavar="FILE_OR_PRESET", help="default: %(default)s"
-    )
+    explanation = "default: openweb.config.json, unless --set names a model to start from and its data"
+    parser.add_argument("--config", metavar="FILE_OR_PRESET", help=explanation)
     add_overrides(parser)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from config.messages import UserError, notice
+from config.messages import UserError
 from config.settings import Config
 
 ALIASES = {
@@ -31,6 +31,9 @@ RECIPE = {
     "optimizer.betas": [0.9, 0.95],
     "optimizer.weight_decay": 0.1,
     "training.label_smoothing": 0.05,
+    "training.stages": [],
+    "training.softmax_sample": 0,
+    "runtime.precision": "fp16",
     "runtime.cpu_precision": "fp32",
 }
 
@@ -39,8 +42,7 @@ def expand_flat_keys(settings: dict[str, Any], source: str) -> dict[str, Any]:
     """Move flat keys into their sections. A file with no sections also gets the plain recipe above."""
     flat = {key: value for key, value in settings.items() if key in ALIASES}
     expanded = {key: value for key, value in settings.items() if key not in ALIASES}
-    if expanded.pop("model_basename", None) is not None:
-        notice(f"{source}: model_basename is not needed, since checkpoints are named by their step.")
+    expanded.pop("model_basename", None)  # checkpoints are named by their step
     moves = {ALIASES[key]: value for key, value in flat.items()}
     if moves.get("training.resume_from") == "latest":  # which is what every run does
         del moves["training.resume_from"]

@@ -8,31 +8,50 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from config.data import OriginConfig, SourceConfig
 from config.flat import ALIASES, expand_flat_keys
-from config.messages import UserError, notice
+from config.messages import UserError
+from config.migration import upgrade_settings
 from config.section import Section
-from config.settings import RUN_LENGTH_KEYS, Config
+from config.settings import RUN_LENGTH_KEYS, Config, StageConfig
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.json"))}
 PRESETS["openweb"] = Path(__file__).parents[1] / "openweb.config.json"
+MOST_NESTING = 20  # levels of lists and objects
 
 
-def get_config(source: str | Path | Mapping[str, Any] = "openweb.config.json", overrides: Iterable[str] = ()) -> Config:
-    """Load a settings file, a preset or a dictionary. Each override is `section.key=value`."""
+def get_config(source: str | Path | Mapping[str, Any] | None = None, overrides: Iterable[str] = ()) -> Config:
+    """Load a settings file, a preset or a dictionary. Each override is `section.key=value`.
+
+    The default is the reference run, as far as the overrides do not start from another model.
+    """
+    overrides = list(overrides)
     if isinstance(source, Mapping):
-        name, settings = "settings", copy.deepcopy(dict(source))
+        name = "settings"
+        settings = expand_flat_keys(copy.deepcopy(dict(source)), name)
     else:
-        name, settings = str(source), read_json(_find_settings(source))
-    settings = expand_flat_keys(settings, name)
-    if not isinstance(source, Mapping):
-        settings.setdefault("run_dir", "runs/" + Path(source).stem.removesuffix(".config"))
+        name = str(source or "openweb.config.json")
+        settings = expand_flat_keys(read_json(_find_settings(name)), name)
+        settings.setdefault("run_dir", "runs/" + Path(name).stem.removesuffix(".config"))
         _pin_origin(settings.get("data"))
+    if source is None:
+        _drop_what_a_base_replaces(settings, overrides)
     for override in overrides:
-        apply_override(settings, override)
-    return parse_config(settings, name)
+        _apply_override(settings, override)
+    return parse_config(settings, name if source else "settings")
+
+
+def _drop_what_a_base_replaces(reference: dict[str, Any], overrides: list[str]) -> None:
+    """A base model brings its shape and its tokenizer. With other data too, nothing of the reference run is left."""
+    changes: dict[str, Any] = {"data": {}, "training": {}}
+    for override in overrides:
+        _apply_override(changes, override)
+    if (changes["training"] or {}).keys() & {"init_from", "resume_from"}:
+        has_data = "train" in (changes["data"] or {})
+        for section in list(reference) if has_data else ["model", "tokenizer"]:
+            reference.pop(section, None)
 
 
 def _pin_origin(data: Any) -> None:
@@ -42,17 +61,18 @@ def _pin_origin(data: Any) -> None:
         data["origin"].setdefault("file_names", [Path(path).name for path in paths] or None)
 
 
-def _find_settings(source: str | Path) -> Path:
+def _find_settings(source: str) -> Path:
     path = Path(source).expanduser()
     if path.is_file():
         return path
-    if str(source) in PRESETS:
-        return PRESETS[str(source)]
+    name = "openweb" if source == "openweb.config.json" else source
+    if name in PRESETS:
+        return PRESETS[name]
     raise UserError(f"{source} is neither a settings file nor a preset. The presets are: {', '.join(PRESETS)}.")
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A file that holds one JSON object, in UTF-8 or UTF-16, with or without a BOM."""
+    """Read a file that holds one JSON object, in UTF-8 or UTF-16, with or without a BOM."""
 
     def refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         result: dict[str, Any] = {}
@@ -67,6 +87,8 @@ def read_json(path: Path) -> dict[str, Any]:
     except json.JSONDecodeError as error:
         problem = _json_problem(path, error)
         raise UserError(f"{path}, line {error.lineno}, column {error.colno}: {problem}") from None
+    except RecursionError:
+        raise _too_deep(path) from None
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
@@ -77,11 +99,11 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _json_problem(path: Path, error: json.JSONDecodeError) -> str:
-    """The cause, for the ways in which people most often write something that is not quite JSON."""
-    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
-    other_format = {".yaml": "YAML", ".yml": "YAML", ".toml": "TOML"}.get(path.suffix.lower())
-    if other_format:
-        return f"this file is {other_format}, and settings are JSON. Convert it; docs/settings.md has the keys."
+    """Name the cause, for the ways in which people most often write something that is not quite JSON."""
+    before = error.doc[: error.pos].rstrip()
+    after = error.doc[error.pos :]
+    if path.suffix.lower() in (".yaml", ".yml", ".toml") or (not before and re.match(r"[\w-]+\s*[:=]|---", after)):
+        return "this looks like YAML or TOML, and settings are JSON. Convert it; docs/settings.md has the keys."
     if after.startswith(("//", "/*", "#")):
         return "JSON has no comments. Remove this one."
     if re.match(r",\s*[]}]", after) or (before.endswith(",") and after.startswith(("]", "}"))):
@@ -92,13 +114,11 @@ def _json_problem(path: Path, error: json.JSONDecodeError) -> str:
         return "JSON spells these values true, false and null."
     if error.msg.startswith("Invalid \\"):
         return "a backslash in JSON must be doubled. Paths may also use forward slashes."
-    if not before and re.match(r"[\w-]+\s*[:=]|---", after):
-        return "this looks like YAML or TOML, and settings are JSON. Convert it; docs/settings.md has the keys."
     return f"broken JSON: {error.msg}."
 
 
-def apply_override(settings: dict[str, Any], override: str) -> None:
-    """Apply `section.key=value` to a dictionary of settings. The value is JSON, or else a plain string."""
+def _apply_override(settings: dict[str, Any], override: str) -> None:
+    """Apply `section.key=value`. The value is JSON, or else a plain string. An object merges into its section."""
     path, equals, text = override.partition("=")
     if not equals or not path:
         raise UserError(f"The override {override!r} must have the form section.key=value.")
@@ -106,23 +126,25 @@ def apply_override(settings: dict[str, Any], override: str) -> None:
         value = json.loads(text)
     except json.JSONDecodeError:
         value = text
+    except RecursionError:
+        raise _too_deep(path) from None
     *parents, key = ALIASES.get(path, path).split(".")
-    if isinstance(value, int | float) and _takes_only_text(parents, key):  # such as run_dir=2024
-        value = text
+    changes = {key: value}
+    if isinstance(value, dict) and path in (*sections(), "data.origin"):
+        parents.append(key)
+        changes = value
+    elif isinstance(value, int | float) and _takes_only_text(parents, key):  # such as run_dir=2024
+        changes = {key: text}
     for section in parents:
         if settings.get(section) is None:
             settings[section] = {}
         settings = settings[section]
         if not isinstance(settings, dict):
             raise UserError(f"Cannot set {path}, because {section} is not a section.")
-    if key in RUN_LENGTH_KEYS and value is not None:  # a new length replaces the old one, in whatever unit
+    if any(changes.get(length) is not None for length in RUN_LENGTH_KEYS):  # it replaces one in any other unit
         for length in RUN_LENGTH_KEYS:
             settings.pop(length, None)
-    replaced = settings.get(key)
-    if isinstance(value, dict) and isinstance(replaced, dict) and (reset := replaced.keys() - value.keys()):
-        keys = ", ".join(f"{path}.{name} (was {json.dumps(replaced[name], default=str)})" for name in sorted(reset))
-        notice(f"An object replaces all of {path}, so these are back at their defaults: {keys}.")
-    settings[key] = value
+    settings.update(changes)
 
 
 def _takes_only_text(parents: list[str], key: str) -> bool:
@@ -131,17 +153,29 @@ def _takes_only_text(parents: list[str], key: str) -> bool:
     return field is not None and field.annotation in (str, str | None)
 
 
-def parse_config(settings: Mapping[str, Any], source: str) -> Config:
-    """Validate a dictionary of settings. `source` names it in error messages."""
+def parse_config(settings: dict[str, Any], source: str, version: int | None = None) -> Config:
+    """Validate settings, which `source` names in error messages. Those of a checkpoint have a format `version`."""
+    if _is_deeper_than(MOST_NESTING, settings):
+        raise _too_deep(source)
     try:
-        return Config.model_validate({"data": {}, **settings})
+        return Config.model_validate(upgrade_settings({"data": {}, **settings}, version))
     except ValidationError as error:
         problems = [_describe_problem(problem) for problem in error.errors()]
         raise UserError(f"{source}: " + "\n  ".join(problems)) from None
 
 
+def _is_deeper_than(levels: int, value: Any) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    return isinstance(value, list) and (levels == 0 or any(_is_deeper_than(levels - 1, each) for each in value))
+
+
+def _too_deep(source: object) -> UserError:
+    return UserError(f"{source}: lists and objects are nested too deeply. The limit is {MOST_NESTING} levels.")
+
+
 def given_settings(config: Config) -> dict[str, Any]:
-    """Only what was given or assigned, since `init_from` must tell a choice from a default."""
+    """Return only the settings that were given or assigned, so that a choice can be told from a default."""
     given = config.model_dump(exclude_unset=True)
     for name, section in config:
         if isinstance(section, Section):
@@ -162,11 +196,12 @@ def _describe_problem(problem: Mapping[str, Any]) -> str:
 
 
 def _nearest_key(location: list[str]) -> str:
-    """The most similar key of any section, and of equally similar ones the nearest."""
+    """Find the most similar key of any section, and of equally similar ones the nearest."""
     parent = ".".join(location[:-1])
-    if "<source>" in location or parent == "data.origin":
-        section: type[BaseModel] = SourceConfig if "<source>" in location else OriginConfig
-        return difflib.get_close_matches(location[-1], section.model_fields, cutoff=0)[0]
+    nested: dict[str, type[Section]] = {"<source>": SourceConfig, "origin": OriginConfig, "stages": StageConfig}
+    for name, section in nested.items():
+        if name in location[:-1]:
+            return difflib.get_close_matches(location[-1], section.model_fields, cutoff=0)[0]
     keys = [(name, name) for name in Config.model_fields] + list(ALIASES.items())
     for name, section in sections().items():
         keys += [(key, f"{name}.{key}") for key in section.model_fields]
@@ -179,6 +214,6 @@ def _nearest_key(location: list[str]) -> str:
 
 
 def sections() -> dict[str, type[Section]]:
-    """Each section's class, by its name in a settings file."""
+    """Return each section's class, by its name in a settings file."""
     classes = {section.__name__.removesuffix("Config").lower(): section for section in Section.__subclasses__()}
     return {name: classes[name] for name in Config.model_fields if name in classes}

@@ -92,7 +92,10 @@ def run_command(main: Callable[[], object]) -> None:
         sys.exit(141)
     except (UserError, RunError, OSError) as error:
         write_line("\n".join((f"error: {error}", *getattr(error, "__notes__", ()))), sys.stderr)
-        sys.exit(1 if isinstance(error, RunError) else 2)
+        status = 1 if isinstance(error, RunError) else 2
+        if os.environ.get("WORLD_SIZE", "1") != "1":  # an orderly exit could wait for ranks that are in a collective
+            os._exit(status)
+        sys.exit(status)
     except KeyboardInterrupt:
         write_line("Interrupted.", sys.stderr)
         sys.exit(130)

@@ -10,7 +10,7 @@ Schedule = Literal["constant", "step", "cosine", "wsd"]
 
 
 class OptimizerConfig(Section):
-    """The optimizer and its schedules. Unset values follow [a rule](optimizer.md#the-default-learning-rates)."""
+    """The optimizer and its schedules. Unset values follow [a rule](recipe.md#the-default-learning-rates)."""
 
     name: str = "muon"
     """`muon` uses Muon for the blocks' matrices and AdamW for the rest. `adamw` uses AdamW for everything."""
@@ -25,7 +25,7 @@ class OptimizerConfig(Section):
     momentum: BelowOne | None = None
     """Muon's momentum."""
     muon_update: Literal["refined", "original"] | None = None
-    """`refined`, the default, has [four changes](optimizer.md#the-update) to the `original` Muon."""
+    """`refined`, the default, has [four changes](recipe.md#the-update) to the `original` Muon."""
     betas: tuple[BelowOne, BelowOne] | None = None
     """AdamW's betas."""
     weight_decay: NonNegative | None = None

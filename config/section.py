@@ -23,7 +23,7 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
     def must_match_on_resume(self) -> dict[str, Any]:
-        """The settings that are not marked `MayChange`, as JSON values by their dotted names."""
+        """Return the settings that are not marked `MayChange`, as JSON values by their dotted names."""
         values = self.model_dump(mode="json")
         settings: dict[str, Any] = {}
         for name, field in type(self).model_fields.items():
@@ -32,8 +32,10 @@ class Section(BaseModel):
             value = getattr(self, name)
             if isinstance(value, Section):
                 settings |= {f"{name}.{key}": inner for key, inner in value.must_match_on_resume().items()}
+                if field.default is None:
+                    settings[name] = "a section"
             else:
-                settings |= flatten({name: values[name]})
+                settings[name] = values[name]
         return settings
 
 

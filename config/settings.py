@@ -1,7 +1,7 @@
 """The settings of a run, with their types, defaults and meanings. docs/settings.md is generated from them."""
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -14,6 +14,19 @@ LoraTarget = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_pr
 
 RUN_LENGTH_KEYS = ("max_steps", "max_tokens", "num_epochs", "tokens_per_parameter", "max_minutes")
 MOST_VOCABULARY = 2**22  # the tokenizer's trainer reserves room for every entry, and aborts if it cannot
+
+
+class StageConfig(Section):
+    """One of `training.stages`. It lasts until the next, and a key that it leaves out has the run's own value."""
+
+    start: BelowOne
+    """Where the stage starts, as a fraction of the run's tokens."""
+    seq_len: Count | None = None
+    """A shorter context, which divides `model.seq_len`. The same tokens then come in shorter rows."""
+    batch_size: Count | None = None
+    """The stage's `training.batch_size`, which still counts sequences of `model.seq_len`."""
+    weights: dict[str, NonNegative] | None = None
+    """The mixture's weights, by the names of its sources. A source that is not named keeps its own."""
 
 
 class TrainingConfig(Section):
@@ -33,12 +46,16 @@ class TrainingConfig(Section):
     """The length of the run in tokens for each parameter of the model, counted as `model.size` counts them."""
     max_minutes: Positive | None = None
     """The length of the run in minutes of training. The speed is measured at the start, and fixes the steps."""
+    stages: list[StageConfig] | None = None
+    """Parts of the run with [another context, batch or mixture](training.md#stages). `[]` keeps them constant."""
+    softmax_sample: Natural | None = None
+    """How many vocabulary entries [the training loss samples](recipe.md#the-additions). 0 takes them all."""
     label_smoothing: BelowOne = 0.0
     """Label smoothing for the training loss. Validation is never smoothed."""
     z_loss: NonNegative = 0.0
     """The weight of the squared log of the softmax's normaliser, logged as `train/z_loss`. PaLM used 1e-4."""
     input_noise: BelowOne = 0.0
-    """The fraction of input tokens that are replaced by random ones, for [repeated data](sizing.md#repeated-data)."""
+    """The fraction of input tokens that are replaced by random ones, for [repeated data](recipe.md#repeated-data)."""
     average_share: Fraction = 0.0
     """The run ends on the mean of its weights over this last fraction of its length."""
     init_from: str | None = None
@@ -66,11 +83,11 @@ class TrainingConfig(Section):
     export_milestones: MayChange[list[Literal["transformers", "gguf"]]] = []
     """The formats to write under `exports/` at each milestone and at the end."""
     tasks: MayChange[list[str]] = []
-    """The tasks to score during the run, each as `NAME` or `NAME=FILE`."""
+    """The tasks to score during the run, each as `NAME`, `NAME=FILE`, `core` or `core=FOLDER`."""
     tasks_every: MayChange[Natural] = 0
     """The number of steps between task scores. With 0, tasks are scored at each validation."""
     task_limit: MayChange[Count | None] = None
-    """The most items to score from each task."""
+    """The most items to score from each task file, and from each task of CORE."""
 
     @property
     def epochs(self) -> int | None:
@@ -85,6 +102,9 @@ class TrainingConfig(Section):
             raise ValueError(f"{' and '.join(lengths)} each set the length of the run. Keep one.")
         if self.skip_batches and not self.resume_from:
             raise ValueError("skip_batches needs resume_from.")
+        starts = [stage.start for stage in self.stages or []]
+        if starts != sorted(set(starts)):
+            raise ValueError(f"stages must start one after another, but they start at {starts}.")
         return self
 
 
@@ -102,7 +122,7 @@ class LoraConfig(Section):
 
 
 class GrpoConfig(Section):
-    """[Learning from rewards](reasoning.md). It needs `training.init_from`, and `"grpo": {}` takes the defaults."""
+    """[Learning from rewards](chat.md). It needs `training.init_from`, and `"grpo": {}` takes the defaults."""
 
     reward: str = "exact_match"
     """An entry of `REWARDS` in `finetuning/grpo/rewards.py`, which has `exact_match` and `last_number`."""
@@ -117,10 +137,10 @@ class RuntimeConfig(Section):
 
     device: MayChange[Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]] = "auto"
     """`cpu`, `mps`, `cuda` or `cuda:N`. `auto` takes CUDA if there is a card, then MPS, and then the CPU."""
-    precision: MayChange[Literal["fp16", "bf16", "fp32", "auto"]] = "fp16"
+    precision: MayChange[Literal["fp16", "bf16", "fp32", "auto"]] = "auto"
     """The mixed precision on a GPU. `auto` is bf16 on Ampere and later cards, and fp16 elsewhere."""
     cpu_precision: MayChange[Literal["fp16", "bf16", "fp32", "auto"]] = "auto"
-    """The mixed precision on the CPU. `auto` is bf16 where [that is faster](devices.md#the-cpu), and fp32 elsewhere."""
+    """The mixed precision on the CPU. `auto` is bf16 where [that is faster](install.md#the-cpu), and fp32 elsewhere."""
     compile: MayChange[bool | Literal["auto"]] = "auto"
     """Whether to use `torch.compile`. `auto` does so if the run is long enough, and goes on eagerly if it fails."""
     strategy: MayChange[Literal["ddp", "fsdp"]] = "ddp"
@@ -140,6 +160,8 @@ class LoggingConfig(Section):
     """Where TensorBoard's files go. If unset, it is `tensorboard` in the run folder."""
     wandb: MayChange[str | None] = None
     """A Weights & Biases project, or `entity/project`, that the run is also sent to. It needs `pip install wandb`."""
+    wandb_samples: MayChange[bool] = False
+    """Also send the samples to Weights & Biases. They can hold text from the data."""
     loss_log: MayChange[bool] = False
     """Also write `loss.tsv`, with the time, the step, the loss and the validation loss."""
     layer_norms: MayChange[bool] = False
@@ -168,7 +190,7 @@ class GenerationConfig(Section):
     seed: MayChange[Annotated[int, Field(ge=0, lt=2**63)] | None] = None
     """The seed for sampling. If unset, each call gives another sample."""
     batch_size: MayChange[Count | None] = None
-    """The most replies to generate at once. If unset, it is what a cache of 1 GiB holds, up to 512."""
+    """The most replies to generate at once. If unset, it is what the free memory holds, up to 512."""
 
 
 class Config(Section):
@@ -200,6 +222,33 @@ class Config(Section):
         return self.batch_sequences * self.model.seq_len
 
     @property
+    def from_scratch(self) -> bool:
+        """Whether the run starts from no other model."""
+        return not (self.training.init_from or self.training.resume_from)
+
+    @property
+    def trains_all_weights(self) -> bool:
+        """Whether every weight needs a gradient and the optimizer's state."""
+        return self.lora is None
+
+    @property
+    def kind_of_training(self) -> object:
+        """What a branch must share with its parent for the optimizer's state to fit."""
+        return self.optimizer.name, self.lora, self.grpo is None
+
+    def must_match_on_resume(self) -> dict[str, Any]:
+        """With `grpo`, where a reply ends is part of the recipe too."""
+        limits = self.generation.model_dump(include={"max_new_tokens", "stop"}) if self.grpo else {}
+        return super().must_match_on_resume() | {f"generation.{key}": value for key, value in limits.items()}
+
+    @property
+    def optimizer_name(self) -> str:
+        """The optimizer that is used. LoRA's thin matrices and GRPO's noisy gradients get AdamW in Muon's place."""
+        if self.optimizer.name == "muon" and (self.lora or self.grpo):
+            return "adamw"
+        return self.optimizer.name
+
+    @property
     def fixed_steps(self) -> int | None:
         """The length of the run in steps, if the settings alone fix it."""
         if self.training.max_tokens:
@@ -214,7 +263,7 @@ class Config(Section):
             raise ValueError(
                 f"tokenizer.vocab_size is {self.tokenizer.vocab_size:,}, and the most is {MOST_VOCABULARY:,}."
             )
-        if not (self.training.init_from or self.training.resume_from):
+        if self.from_scratch:
             if self.model.size is None:  # which may still fill in keys
                 self.model.check_shape()
             if self.lora:

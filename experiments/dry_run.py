@@ -5,82 +5,104 @@ from collections.abc import Iterator
 
 import torch
 
-from config import Config, UserError, notice
+from checkpoint import Length
+from config import Config, UserError
 from data import missing_downloads, without_unused_origin
-from evaluation import load_tasks
-from interop.milestones import check_exports
-from launch import World, make_plan
-from launch.advice import advice, describe_batch, describe_corpus, describe_shape, describe_time
-from launch.disk import describe_disk, disk_warnings
-from launch.execution import plan_execution
-from launch.machine import unusable_gpu
-from launch.memory import expected_memory
-from launch.plan import construct_model, plan_without_data
-from launch.speed import GPU_UTILISATION, PUBLISHED_PEAKS, describe_seconds, peak_flops_of_card, rough_seconds
-from training.optimizer import optimizer_entry
+from launch import World, addons, make_plan
+from launch.cards import CARDS, Card, find_card
+from launch.execution import choose_run_precision, plan_execution
+from launch.length import choose_length
+from launch.memory import HEADROOM, expected_memory, first_micro_batch_size
+from launch.plan import budget_of, choose_model, planned_tokens
+from launch.recipe import with_recipe
+from launch.sizing import with_vocabulary
+from launch.speed import GPU_UTILISATION, describe_seconds
+from launch.start import Start, find_start
+from launch.summary import describe_plan, describe_settings, format_summary
+from model import Precision
+from model.costs import Costs, count_costs
+from training.optimizer import check_optimizer_name
 
-PROCESS_BYTES = 500_000_000  # on the CPU: Python, torch and a window of text
+PROCESS_BYTES = 500_000_000  # on the CPU: Python, torch and a shard of text
 
 
 def dry_run(config: Config, card: str | None = None) -> Iterator[str]:
     """Check the settings and the data, write nothing, and yield the lines of the report.
 
-    With a `card`, such as `H100` or `8xH100`, the time and `model.size=auto` are estimated for that hardware.
+    With a `card`, such as `H100` or `8xH100`, the time, the memory and `model.size=auto` are for that hardware.
     """
-    rule, speed = optimizer_entry(config).defaults, _speed_of(card) if card else None
-    load_tasks(config.training.tasks, config.training.task_limit)
-    if config.grpo:
-        from finetuning.grpo.rewards import find_reward  # pretraining never imports it
-
-        find_reward(config.grpo.reward)
-    if config.runtime.device == "auto" and (problem := unusable_gpu()):
-        notice(problem)
-
-    plan = None
-    if missing := missing_downloads(without_unused_origin(config.data)):
-        config, costs, precision = plan_without_data(config, speed)
-        notice(f"{' and '.join(map(str, missing))} would be downloaded first, so the data is not checked.")
-        steps = config.fixed_steps or 0
-        tokens, size, vocab_size = steps * config.batch_tokens, costs.parameters, config.tokenizer.vocab_size
-        execution = plan_execution(config, costs, tokens, precision, World())
+    check_optimizer_name(config)
+    ranks, hardware = _parse_card(card) if card else (1, None)
+    missing = missing_downloads(without_unused_origin(config.data))
+    if missing:
+        config, start = find_start(config, World())
+        config, precision, _ = choose_run_precision(config, None, World())
+        config, costs, length = _plan_without_data(config, start, precision, hardware)
+        flops = costs.flops_per_token * length.tokens
+        lines = describe_settings(config, costs, length)
+        lines["corpus"] = f"not checked, since {' and '.join(map(str, missing))} would be downloaded first"
+        lines["FLOPs"] = f"{flops:.3g} ({costs.flops_per_token:.3g} per token)"
     else:
-        plan = make_plan(config, World(), rule, write=False, flops_per_second=speed)
-        for corpus in plan.splits.train:
-            corpus.sample(8_000_000)
-        config, costs, precision, execution = plan.config, plan.costs, plan.precision, plan.execution
-        steps, tokens, size, vocab_size = plan.length.steps, plan.length.tokens, plan.size, plan.description.vocab_size
+        plan = make_plan(config, World(), write=False, card=hardware)
+        config, start, precision = plan.config, plan.start, plan.precision
+        costs = plan.costs
+        length = plan.length
+        flops = plan.flops_per_token() * length.tokens
+        lines = describe_plan(plan)
+        for callback in addons.callbacks(plan, is_main=False):
+            lines |= callback.summary()
     with torch.device("meta"):
-        model = construct_model(config.model, vocab_size, plan.start.base if plan else None, None)
-    check_exports(config.training, model, plan.tokenizer if plan else None)
-    flops = costs.flops_per_token * tokens
+        model = start.construct(config.model, costs.vocab_size)
+    addons.check_exports(config, model, None if missing else plan.tokenizer)
 
-    lines = {"parameters": f"{costs.parameters:,}", "model": describe_shape(config.model)}
-    lines |= {"vocabulary": f"{vocab_size:,}", "batch": describe_batch(config)}
-    if plan:
-        lines["corpus"] = describe_corpus(plan)
-    lines["tokens"] = f"{tokens:,} in {steps:,} steps" if steps else "unknown until the data is there"
-    if steps:
-        lines["length"] = f"{tokens / size:,.1f} tokens per parameter"
-    lines["FLOPs"] = f"{flops:.3g} ({costs.flops_per_token:.3g} per token)"
-    if speed:
-        duration = describe_seconds(flops / speed)
+    if hardware:
+        duration = describe_seconds(flops / (hardware.teraflops * 1e12 * GPU_UTILISATION))
         lines["time"] = f"roughly {duration} on {card}: an estimate, at an assumed MFU of {GPU_UTILISATION:.0%}"
-    elif steps:
-        lines["time"] = describe_time(plan, rough_seconds(flops, precision, ranks=1))
-    lines["disk"] = describe_disk(config, costs, steps)
-    yield from (f"{name:<11} {value}" for name, value in lines.items())
+        precision = _precision_on(hardware, config)
+        costs = count_costs(model, config.model.seq_len, precision.dtype)
+        room = hardware.gigabytes * 10**9
+        size = first_micro_batch_size(config, costs, precision, ranks, compiled=True, memory=room)
+        memory = expected_memory(config, costs, precision, size, ranks, compiled=True)
+        verdict = "fits" if sum(memory.values()) <= (1 - HEADROOM) * room else "does not fit"
+        place = f"which {verdict} the {hardware.gigabytes} GB of each card,"
+    else:
+        execution = plan_execution(config, costs, length.tokens, precision, World())
+        size = execution.micro_batch_size
+        memory = expected_memory(config, costs, precision, size, compiled=execution.compiles)
+        if precision.device.type == "cpu":
+            memory["Python, torch and text"] = PROCESS_BYTES
+        place = f"on {precision.device}"
+    lines["memory"] = f"{sum(memory.values()) / 1e9:.2f} GB {place} in {precision.name}, with micro-batches of {size}"
+    yield from format_summary(lines)
+    yield from (f"  {needed / 1e9:15.2f} GB  {name}" for name, needed in memory.items())
 
-    memory = expected_memory(config, costs, precision, execution.micro_batch_size, compiled=execution.compiles)
-    if precision.device.type == "cpu":
-        memory["Python, torch and text"] = PROCESS_BYTES
-    setting = f"on {precision.device} in {precision.name}, with micro-batches of {execution.micro_batch_size} sequences"
-    yield f"memory      {sum(memory.values()) / 1e9:.2f} GB {setting}"
-    yield from (f"  {size / 1e9:14.2f} GB  {name}" for name, size in memory.items())
-    yield from advice(plan) if plan else disk_warnings(config, costs, steps)
+
+def _plan_without_data(
+    config: Config, start: Start, precision: Precision, card: Card | None
+) -> tuple[Config, Costs, Length]:
+    """Make as much of a plan as can be known before the data has been downloaded."""
+    budget = budget_of(config, precision, World(), card)
+    if config.model.size:
+        config = with_vocabulary(config, budget)
+    vocab_size = start.base.vocab_size if start.base else config.tokenizer.vocab_size
+    config, costs, _, size = choose_model(config, start, None, vocab_size, budget, precision)
+    length = choose_length(config, None, planned_tokens(config, None, size, budget, costs.flops_per_token))
+    return with_recipe(config, length.steps, epochs=0), costs, length
 
 
-def _speed_of(card: str) -> float:
-    count, name = re.fullmatch(r"(?:([1-9]\d*) ?x ?)?(.*)", card, re.DOTALL).groups()  # type: ignore[union-attr]
-    if (peak := peak_flops_of_card(name)) is None:
-        raise UserError(f"--card {name!r} is not known. The cards are: {', '.join(PUBLISHED_PEAKS)}.")
-    return int(count or 1) * peak * GPU_UTILISATION
+def _parse_card(text: str) -> tuple[int, Card]:
+    """Return the number of cards, and a card that has the speed of them all."""
+    count, name = re.fullmatch(r"(?:([1-9]\d*) ?x ?)?(.*)", text, re.DOTALL).groups("1")  # type: ignore[union-attr]
+    card = find_card(name)
+    if card is None:
+        raise UserError(f"--card {name!r} is not known. The cards are: {', '.join(CARDS)}.")
+    return int(count), card._replace(teraflops=int(count) * card.teraflops)
+
+
+def _precision_on(card: Card, config: Config) -> Precision:
+    name = config.runtime.precision
+    if name == "bf16" and not card.has_bf16:
+        raise UserError("That card has no bf16 units. Set runtime.precision to fp16.")
+    if name == "auto":
+        name = "bf16" if card.has_bf16 else "fp16"
+    return Precision(torch.device("cuda"), name)

@@ -7,11 +7,12 @@ import shutil
 import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from config import Config, UserError, notice
-from launch.memory import first_micro_batch_size
+from config import Config, UserError
+from launch.memory import first_micro_batch_size, free_memory
 from launch.speed import product_flops
 from launch.world import World, local_rank
 from model import Precision, choose_precision, has_bf16_units
@@ -32,44 +33,49 @@ class Execution:
     micro_batch_size: int
 
 
-def settle_precision(config: Config, stored: Config | None, world: World) -> tuple[Config, Precision, str]:
-    """The settings with `cpu_precision` written out, the precision, and the reason. `stored` is a checkpoint's."""
-    config, device = config.model_copy(deep=True), choose_precision(config.runtime, local_rank()).device
-    runtime, before = config.runtime, stored.runtime.cpu_precision if stored else "auto"
-    has_units = device.type == "cpu" and world.all_reduce_min(has_bf16_units(device))
+def choose_run_precision(config: Config, stored: Config | None, world: World) -> tuple[Config, Precision, str]:
+    """Return the settings with `cpu_precision` written out, the precision, and why. `stored` is a checkpoint's."""
+    config = config.model_copy(deep=True)
+    runtime = config.runtime
+    device = choose_precision(runtime, local_rank()).device
+    before = stored.runtime.cpu_precision if stored else "auto"
     if device.type != "cpu":
         reason = f"runtime.precision is {runtime.precision}"
         if runtime.cpu_precision == "auto":
             runtime.cpu_precision = before
     elif runtime.cpu_precision != "auto":
         reason = f"runtime.cpu_precision is {runtime.cpu_precision}"
-        if runtime.cpu_precision == "bf16" and not has_units:
-            reason += ", which this CPU only emulates, slowly"
-    elif before == "fp32" or (before == "bf16" and has_units):
-        runtime.cpu_precision, reason = before, "auto: as the run began"
-    elif not has_units or before == "fp16":
-        runtime.cpu_precision, reason = "fp32", f"auto: this CPU has no {'fp16' if before == 'fp16' else 'bf16'} units"
-        if before != "auto":
-            notice(f"The run began in {before}, which this CPU would only emulate, so it goes on in fp32.")
     else:
-        gain = world.on_main(lambda: product_flops(Precision(device, "bf16")) / product_flops(Precision(device)))
-        runtime.cpu_precision = "bf16" if gain >= LEAST_BF16_GAIN else "fp32"
-        reason = f"auto: on this CPU, products in bf16 run at {gain:.1f} times the rate of fp32"
+        runtime.cpu_precision, reason = _choose_cpu_precision(before, device, world)
     return config, choose_precision(runtime, local_rank()), reason
 
 
+def _choose_cpu_precision(before: str, cpu: torch.device, world: World) -> tuple[Any, str]:
+    """Keep the precision that a run had `before` if this CPU has units for it, and give a new run the faster one."""
+    has_units = world.all_reduce_min(has_bf16_units(cpu))
+    if before == "fp32" or (before == "bf16" and has_units):
+        return before, "auto: as the run began"
+    if before != "auto":
+        return "fp32", f"auto: the run began in {before}, which this CPU would only emulate"
+    if not has_units:
+        return "fp32", "auto: this CPU has no bf16 units"
+    gain = world.on_main(lambda: product_flops(Precision(cpu, "bf16")) / product_flops(Precision(cpu)))
+    reason = f"auto: on this CPU, products in bf16 run at {gain:.1f} times the rate of fp32"
+    return "bf16" if gain >= LEAST_BF16_GAIN else "fp32", reason
+
+
 def plan_execution(config: Config, costs: Costs, tokens: int, precision: Precision, world: World) -> Execution:
-    """A run that is given in minutes is judged by those, since its `tokens` depend on whether it is compiled."""
+    """Choose whether to compile a run of so many tokens, and its micro-batch size."""
     flops = tokens * costs.flops_per_token
-    if minutes := config.training.max_minutes:
-        flops = round(60 * minutes * NOMINAL_FLOPS_PER_SECOND.get(precision.device.type, 0))
+    if config.training.max_minutes:  # then the tokens depend on this very choice
+        flops = round(60 * config.training.max_minutes * NOMINAL_FLOPS_PER_SECOND.get(precision.device.type, 0))
     compiles, reason = choose_compilation(config.runtime.compile, precision.device, flops)
-    estimate = first_micro_batch_size(config, costs, precision, world.size, compiles)
+    estimate = first_micro_batch_size(config, costs, precision, world.size, compiles, free_memory(precision.device))
     return Execution(compiles, reason, world.all_reduce_min(estimate))
 
 
 def choose_compilation(setting: bool | str, device: torch.device, run_flops: float) -> tuple[bool, str]:
-    """Whether to compile under this `runtime.compile` setting, and why."""
+    """Return whether to compile under this `runtime.compile` setting, and why."""
     if setting is False:
         return False, "runtime.compile is false"
     missing = _missing_for_compiling(device)

@@ -1,84 +1,72 @@
-"""From the settings' length, in whatever unit, to steps and tokens."""
+"""From the settings' length, in whatever unit, to steps and stages."""
 
-import gc
 import math
-import time
-from collections.abc import Callable
+from bisect import bisect_right
+from dataclasses import replace
+from itertools import pairwise
 
-import torch
+from checkpoint import Checkpoint, Length, Stage
+from config import Config, UserError
+from config.settings import StageConfig
 
-from checkpoint import Checkpoint, Length
-from config import Config, UserError, notice
-from launch.world import World
-
-FRACTION_OF_THE_RUN, LEAST_SECONDS, MOST_SECONDS = 0.05, 1.0, 30.0  # of the timing
+WHOLE_SOFTMAX_FROM = 0.88  # of the run. A model that only ever saw samples of the vocabulary would score worse.
 
 
-def resolve_length(
-    config: Config,
-    parent: Checkpoint | None,
-    size: int,
-    epoch_tokens: Callable[[], int],
-    step_seconds: Callable[[], float],
-    most_tokens: float = math.inf,
-) -> Length:
-    """A branch's length counts its `parent`'s part too. The two functions are slow, and called only where needed.
-
-    `size` is what `model.size` counts, and `most_tokens` limits a run that is given in minutes.
-    """
-    training, batch_tokens = config.training, config.batch_tokens
-    start_step = parent.step if parent else 0
-    start_tokens = parent.description.length.tokens_at(start_step) if parent else 0
-
-    def steps_until(tokens: float) -> int:
-        return start_step + math.ceil((tokens - start_tokens) / batch_tokens)
-
-    if training.max_steps:
-        steps = training.max_steps
-    elif training.max_tokens:
-        steps = steps_until(training.max_tokens)
-    elif training.tokens_per_parameter:
-        steps = steps_until(training.tokens_per_parameter * size)
-    elif training.epochs:
-        steps = max(start_step + 1, steps_until(training.epochs * epoch_tokens()))
-    elif parent and training.max_minutes == parent.config.training.max_minutes:
-        steps = steps_until(parent.description.length.tokens)
+def choose_length(config: Config, parent: Checkpoint | None, tokens: float) -> Length:
+    """Lay out a run of `training.max_steps`, or else of so many tokens. A branch's counts its `parent`'s part too."""
+    steps = config.training.max_steps
+    if steps:
+        tokens = bisect_right(range(2**52), steps, key=lambda tokens: _lay_out(config, parent, tokens).steps) - 1
     else:
-        seconds = 60 * (training.max_minutes or 0) - (parent.state["progress"]["train_seconds"] if parent else 0)
-        more = min(round(seconds / step_seconds()), most_tokens / batch_tokens)
-        steps = start_step + max(1, int(more)) if seconds > 0 else start_step
-    if parent and steps <= start_step:
+        tokens = _lay_out(config, parent, tokens).tokens  # whole steps, so that a branch finds the same stages
+    length = _lay_out(config, parent, tokens, steps)
+    if parent and not length.stages:
         raise too_short_error(parent)
-    return Length(steps, batch_tokens, training.epochs, start_step, start_tokens)
+    for stage in length.stages:
+        if config.model.seq_len % stage.seq_len:
+            raise UserError(
+                f"training.stages has a seq_len of {stage.seq_len}, which does not divide model.seq_len, "
+                f"{config.model.seq_len}."
+            )
+    return length
+
+
+def stage_fractions(config: Config) -> list[tuple[float, Stage]]:
+    """Return each stage, as yet without its first step, and the fraction of the run at which it ends."""
+    training = config.training
+    entries = [StageConfig(start=0), *(training.stages or [])]
+    starts = {entry.start for entry in entries}
+    if training.softmax_sample:
+        starts.add(WHOLE_SOFTMAX_FROM)
+    stages = []
+    for start, end in pairwise([*sorted(starts), 1.0]):
+        entry = [entry for entry in entries if entry.start <= start][-1]
+        seq_len = entry.seq_len or config.model.seq_len
+        sample = training.softmax_sample if start < WHOLE_SOFTMAX_FROM else None
+        stages.append((end, Stage(0, seq_len, entry.batch_size or training.batch_size, entry.weights, sample or None)))
+    return stages
+
+
+def _lay_out(config: Config, parent: Checkpoint | None, tokens: float, steps: int | None = None) -> Length:
+    """Give each stage the whole steps that take the run to its end."""
+    sequence_tokens = config.batch_tokens // config.training.batch_size
+    step = parent.step if parent else 0
+    start_tokens = parent.description.length.tokens_at(step) if parent else 0
+    done = start_tokens
+    stages = []
+    for end, stage in stage_fractions(config):
+        count = math.ceil((round(end * tokens) - done) / (stage.batch_size * sequence_tokens))
+        if count > 0:
+            stages.append(replace(stage, first_step=step + 1))
+            step += count
+            done += count * stage.batch_size * sequence_tokens
+    return Length(steps or step, tuple(stages), sequence_tokens, config.training.epochs, start_tokens)
 
 
 def too_short_error(parent: Checkpoint) -> UserError:
-    """For a branch that has nothing left to do."""
+    """Make the error for a branch that has nothing left to do."""
     progress = parent.state["progress"]
     return UserError(
         f"{parent.path} is already at step {parent.step}, after {progress['tokens']:,} tokens and "
         f"{progress['train_seconds'] / 60:.2g} minutes. A branch's length counts those too. Set a longer run."
     )
-
-
-def seconds_per_step(rehearse: Callable[[], Callable[[int], None]], config: Config, world: World) -> float:
-    """Time real steps, for a small part of the run's minutes. Every rank gets the same result."""
-    notice("Measuring the speed, to fit the run into training.max_minutes.")
-    seconds = _time_steps(rehearse(), config.training.max_minutes or 0, world)
-    torch.compiler.reset()  # its caches would keep the spare model alive
-    gc.collect()
-    return seconds
-
-
-def _time_steps(take_steps: Callable[[int], None], minutes: float, world: World) -> float:
-    def seconds_each(count: int) -> float:
-        start = time.perf_counter()
-        take_steps(count)
-        seconds = (time.perf_counter() - start) / count
-        return world.on_main(lambda: seconds)
-
-    take_steps(0)  # which compiles
-    allowance = min(max(FRACTION_OF_THE_RUN * 60 * minutes, LEAST_SECONDS), MOST_SECONDS)
-    if (first := seconds_each(1)) > MOST_SECONDS:  # so long that what only a first step does hardly counts
-        return first
-    return seconds_each(max(2, round(allowance / seconds_each(1))))

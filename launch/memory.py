@@ -19,28 +19,36 @@ SMALLER_MODEL = (
     "or shard it over several devices with torchrun and runtime.strategy=fsdp."
 )
 # The most tokens in a micro-batch, unless the settings say otherwise. On a GPU, more would save almost no launches.
-MOST_TOKENS = {"cuda": 131_072, "other": 4096}
+MOST_TOKENS = {"cuda": 131_072, "cpu": 4096, "mps": 4096}
 MOST_PADDING = 1 / 16
-HEADROOM = 0.08  # of a card's memory, for fragmentation, the optimizer's work and NCCL's buffers
+HEADROOM = 0.08  # of a card's memory, for fragmentation and for NCCL's buffers
 
 
 def stored_bytes(config: Config, costs: Costs) -> int:
-    """The weights and the optimizer's state, which is what a checkpoint holds. Adapters are too small to count."""
+    """Return the size of the weights and the optimizer's state, which is what a checkpoint holds."""
     weights = 4 * costs.parameters
-    moments = 2 * weights - (4 * costs.matrix_parameters if config.optimizer.name == "muon" else 0)  # Muon keeps one
-    return weights if config.lora else weights + moments + (weights if config.training.average_share else 0)
+    if config.lora:
+        return weights
+    moments = 2 * (weights - _bigram_bytes(config, costs))
+    if config.optimizer_name == "muon":  # which keeps only one
+        moments -= 4 * costs.matrix_parameters
+    return weights + moments + (weights if config.training.average_share else 0)
 
 
 def expected_memory(
     config: Config, costs: Costs, precision: Precision, micro_batch_size: int, ranks: int = 1, compiled: bool = False
 ) -> dict[str, int]:
-    """The bytes of the run's tensors on one device, by purpose."""
-    seq_len, itemsize = config.model.seq_len, precision.dtype.itemsize
-    weights, tables = 4 * costs.parameters, 4 * (costs.parameters - costs.matrix_parameters)
-    state = stored_bytes(config, costs) + (0 if config.lora else weights)  # and the gradients
+    """Return the bytes of the run's tensors on one device, by purpose."""
+    seq_len = config.model.seq_len
+    itemsize = precision.dtype.itemsize
+    bigrams = _bigram_bytes(config, costs)
+    gradients = (4 * costs.parameters - bigrams) * (not config.lora)
+    state = stored_bytes(config, costs) + gradients
     if config.runtime.strategy == "fsdp" and ranks > 1:
-        accumulates = micro_batch_size * ranks < config.batch_sequences  # on whole gradients
-        state = state // ranks + tables + (weights if accumulates else 0)
+        state = (state - bigrams) // ranks + 4 * (costs.parameters - costs.matrix_parameters)  # tables are gathered
+        if micro_batch_size * ranks < config.batch_sequences:  # whole gradients accumulate
+            state += gradients
+    state += min(bigrams, 4 * config.batch_tokens * config.model.d_model)  # the gradient of a step's rows
 
     kept = costs.compiled_bytes if compiled else costs.eager_bytes  # for each token, until the backward pass
     if config.data.isolates_documents:  # the mask, and each layer's copy of it as numbers
@@ -63,8 +71,15 @@ def expected_memory(
     }
 
 
+def _bigram_bytes(config: Config, costs: Costs) -> int:
+    rows = (config.model.bigram_rows_per_token or 0) * costs.vocab_size if config.model.has("bigram_table") else 0
+    return 4 * rows * config.model.d_model
+
+
 def training_attention_kernel(config: Config, costs: Costs, precision: Precision) -> str:
-    """The attention kernel that training will get, with the keys repeated if no fused kernel takes grouped heads."""
+    """Return the attention kernel that training will get, with the keys repeated if none takes grouped heads."""
+    if precision.device.type == "cuda" and not torch.cuda.is_available():  # a dry run for another machine
+        return "memory-efficient"
     head_dim = min(costs.head_dim or config.model.head_width, 4096)  # so that an absurd setting takes no memory
     is_masked = config.data.isolates_documents
     if not is_masked and suits_blocks(precision.device, precision.dtype, config.model.seq_len, head_dim):
@@ -76,7 +91,7 @@ def training_attention_kernel(config: Config, costs: Costs, precision: Precision
 
 
 def total_memory(device: torch.device) -> int:
-    """The bytes that this process may use on the device. On the host, that includes swap and respects limits."""
+    """Return the bytes that this process may use on the device. On the host, that includes swap and respects limits."""
     if device.type == "cuda":
         fraction = torch.cuda.get_per_process_memory_fraction(device)
         return int(torch.cuda.get_device_properties(device).total_memory * fraction)
@@ -89,27 +104,31 @@ def total_memory(device: torch.device) -> int:
     return min(limit for limit in limits if limit > 0)
 
 
-def first_micro_batch_size(config: Config, costs: Costs, precision: Precision, ranks: int, compiled: bool) -> int:
-    """The size from the settings, or else the best that the memory estimate allows."""
-    device, sequences = precision.device, math.ceil(config.batch_sequences / ranks)
-    default = max(1, MOST_TOKENS.get(device.type, MOST_TOKENS["other"]) // config.model.seq_len)
-    if config.training.micro_batch_size or device.type != "cuda":
-        grad_accum_steps = math.ceil(sequences / (config.training.micro_batch_size or default))
-        return math.ceil(sequences / grad_accum_steps)
+def free_memory(device: torch.device) -> int:
+    """Return the bytes that this process can still allocate on the device."""
+    if device.type == "cuda":
+        room = min(torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device), total_memory(device))
+        return room - torch.cuda.memory_allocated(device)
+    return min(psutil.virtual_memory().available, total_memory(device) - psutil.Process().memory_info().rss)
 
-    free, total = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device), total_memory(device)
-    room = min(free, total) - HEADROOM * total
-    limit = min(sequences, default)
-    while limit > 1 and sum(expected_memory(config, costs, precision, limit, ranks, compiled).values()) > room:
-        limit -= 1
+
+def first_micro_batch_size(
+    config: Config, costs: Costs, precision: Precision, ranks: int, compiled: bool, memory: int
+) -> int:
+    """Return the size from the settings, or else the best one that the estimate fits into a card with this `memory`."""
+    sequences = math.ceil(config.batch_sequences / ranks)
+    default = max(1, MOST_TOKENS[precision.device.type] // config.model.seq_len)
+    if config.training.micro_batch_size or precision.device.type != "cuda":
+        micro_batches = math.ceil(sequences / (config.training.micro_batch_size or default))
+        return math.ceil(sequences / micro_batches)
+    for limit in range(min(sequences, default), 0, -1):
+        if sum(expected_memory(config, costs, precision, limit, ranks, compiled).values()) <= (1 - HEADROOM) * memory:
+            break
     return best_size_up_to(limit, sequences)
 
 
 def best_size_up_to(limit: int, sequences: int) -> int:
-    """A large size of at most `limit` into which `sequences` divide with little or no padding."""
-
-    def padding(size: int) -> int:
-        return math.ceil(sequences / size) * size - sequences
-
-    sizes = [size for size in range(limit, 0, -1) if padding(size) <= MOST_PADDING * sequences]
-    return min((size for size in sizes if size > sizes[0] / 2), key=padding)
+    """Return a large size of at most `limit` into which `sequences` divide with little or no padding."""
+    sizes = [size for size in range(limit, 0, -1) if -sequences % size <= MOST_PADDING * sequences]
+    large = [size for size in sizes if size > sizes[0] / 2]
+    return min(large, key=lambda size: -sequences % size)

@@ -1,49 +1,53 @@
-"""The plan of a run, and the order in which its parts are settled."""
+"""The plan of a run: every choice that is made before its first step, in the order in which they are made."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from datetime import date
+from statistics import fmean
 from typing import Any
 
 import torch
-from torch import nn
 
-from checkpoint import Description, Length
-from config import Config, ModelConfig, UserError
-from data import Cursor, Splits, download_missing, open_splits
-from finetuning.grpo.questions import open_questions
-from interop import StoredModel
-from interop.milestones import check_exports
-from interop.transformers_model import TransformersModel
-from launch.execution import Execution, plan_execution, settle_precision
-from launch.length import resolve_length, seconds_per_step, too_short_error
-from launch.machine import check_machine
-from launch.recipe import OptimizerRule, with_recipe
-from launch.repeats import most_tokens
-from launch.sizing import Budget, with_batch, with_shape, with_vocabulary
-from launch.speed import typical_flops_per_second
-from launch.start import Start, check_download_names, check_same_data, find_start, settle_grpo
-from launch.vocabulary import find_tokenizer, names_a_tokenizer
+from checkpoint import Checkpoint, Description, Length
+from checkpoint.stored_model import ModelArgument
+from config import Config, UserError
+from data import Cursor, Splits
+from launch import addons
+from launch.cards import Card
+from launch.data import context_for_data, open_data, starting_cursors
+from launch.execution import Execution, choose_run_precision, plan_execution
+from launch.length import choose_length, stage_fractions, too_short_error
+from launch.memory import expected_memory, total_memory
+from launch.recipe import most_tokens, with_recipe, with_shortcuts
+from launch.sizing import Budget, context_for, with_batch, with_shape, with_vocabulary
+from launch.speed import GPU_UTILISATION, typical_flops_per_second
+from launch.start import Start, find_start
+from launch.vocabulary import find_tokenizer
 from launch.world import World
-from model import LanguageModel, Precision, build_model
+from model import LanguageModel, Precision
 from model.costs import Costs, count_costs
-from model.variants import build_skeleton, count_size
+from model.objective import can_sample
+from model.variants import count_size
 from tokenizer import Tokenizer
 
-ModelArgument = nn.Module | Callable[[ModelConfig, int], nn.Module] | None
+USUAL_CONTEXT = 2048  # the most that a run takes unasked for chat rows, or from someone else's model
+LEAST_CONTEXT = 128
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A run's description, what it names opened, and how this machine carries it out."""
+    """A run's stored description, its opened data and tokenizer, and how this machine carries it out."""
 
     description: Description
     start: Start
+    before_recipe: Config  # the settings without the values that follow from the length
     splits: Splits
     tokenizer: Tokenizer
-    tokenizer_was_given: bool  # as a file, and not by weights or by training one
     cursors: list[Cursor]  # where the data starts
     epoch_tokens: int | None  # about how many the run can read before any repeats
-    costs: Costs
+    costs: Costs  # at the full context, with the whole vocabulary
+    shape_flops: dict[tuple[int, int | None], int]  # for a token, by a stage's `seq_len` and `softmax_sample`
     size: int  # the parameters that `model.size` counts
     precision: Precision
     precision_reason: str
@@ -56,161 +60,184 @@ class Plan:
 
     @property
     def length(self) -> Length:
-        """The run's steps and tokens."""
+        """The run's steps, stages and tokens."""
         return self.description.length
 
-
-Rehearsal = Callable[[Plan], Callable[[int], None]]  # gives a function that takes so many steps on a spare model
+    def flops_per_token(self, step: int | None = None) -> float:
+        """Return the mean FLOPs of a token up to this step, or over the whole run."""
+        tokens = self.length.stage_tokens(step or self.length.steps)
+        flops = [self.shape_flops[stage.seq_len, stage.softmax_sample] for stage in self.length.stages]
+        return fmean(flops, tokens)
 
 
 def make_plan(
     config: Config,
     world: World,
-    rule: OptimizerRule | None = None,
-    *,
     model: ModelArgument = None,
     documents: Iterable[Any] | None = None,
     write: bool = True,
-    rehearse: Rehearsal | None = None,
-    flops_per_second: float | None = None,
+    card: Card | None = None,
 ) -> Plan:
-    """`rule` fills in the optimizer's settings. With `write`, missing data is downloaded and a new tokenizer saved.
+    """Plan a run. With `write`, missing data is downloaded and a new tokenizer is saved.
 
-    A trainer gives `rehearse`. Then a run that this machine cannot do is refused, and minutes are timed. Without it,
-    they are estimated from `flops_per_second`, which by default is typical of the device.
+    Minutes become steps at the typical speed of the device, or of a `card` that is not here.
     """
     config, start = find_start(config, world, model)
-    config = settle_grpo(config, start)
-    checkpoint, resumed = start.checkpoint, start.resumed
-    config, precision, precision_reason = settle_precision(config, checkpoint.config if checkpoint else None, world)
-    if rehearse and not (model is not None or start.base or config.model.size):  # to refuse before any download
-        check_exports(config.training, skeleton := build_skeleton(config.model, vocab_size=1))
-        least = count_costs(skeleton, config.model.seq_len, precision.dtype)
-        check_machine(config, least, precision, world.size, config.fixed_steps or 0)
+    config = addons.prepare_settings(config)
+    parent = start.checkpoint
+    config, precision, precision_reason = choose_run_precision(config, parent.config if parent else None, world)
     splits = open_data(config, start, world, documents, write)
 
-    flops = None
-    if config.training.max_minutes and not resumed:
-        flops_per_second = flops_per_second or world.size * world.on_main(lambda: typical_flops_per_second(precision))
-        flops = 60 * config.training.max_minutes * flops_per_second
-    config, tokenizer, was_given = _settle_tokenizer(config, start, splits, flops, world, write)
+    budget = budget_of(config, precision, world, card)
+    if config.model.size and not start.tokenizer:
+        config = with_vocabulary(config, replace(budget, epoch_tokens=splits.tokens_before_repeat()))
+    tokenizer = start.tokenizer or world.on_main(lambda: find_tokenizer(config, splits, write), long_wait=True)
     vocab_size = start.base.vocab_size if start.base else tokenizer.vocab_size
-    budget = Budget(flops, splits.tokens_before_repeat(tokenizer))
-    config, costs, size, reasons = _settle_model(config, start, model, vocab_size, budget, precision)
-    cursors = _starting_cursors(config, start, splits)
+    budget = replace(budget, epoch_tokens=splits.tokens_before_repeat(tokenizer))
 
-    def plan_for(length: Length) -> Plan:
-        description = Description(
-            config=with_recipe(config, length, budget.epoch_tokens, None if checkpoint else rule),
-            given=start.given,
-            lr_is_given=start.lr_is_given,
-            length=length,
-            vocab_size=vocab_size,
-            train=splits.state(),
-            validation=splits.validation_state(),
-            tokenizer=tokenizer.fingerprint,
-            documents_from_python=documents is not None,
-            reasons=resumed.reasons if resumed else reasons,
-        )
-        if rehearse and model is None:
-            check_machine(description.config, costs, precision, world.size, length.steps)
-        execution = plan_execution(description.config, costs, length.tokens, precision, world)
-        data = (splits, tokenizer, was_given, cursors, budget.epoch_tokens)
-        return Plan(description, start, *data, costs, size, precision, precision_reason, execution)
+    if not parent and "seq_len" not in start.asked.model.model_fields_set:
+        config = _with_context(config, start, splits, tokenizer, precision, world)
+    config, costs, shape_flops, size = choose_model(config, start, model, vocab_size, budget, precision)
+    cursors = starting_cursors(config, start, splits)
+    epochs = config.training.epochs
+    if parent and start.is_branch and epochs and min(cursor.epochs for cursor in cursors) >= epochs:
+        raise too_short_error(parent)
 
-    def length_at(step_seconds: Callable[[], float]) -> Length:
-        limit = most_tokens(config, budget.epoch_tokens)
-        return resolve_length(config, checkpoint, size, lambda: splits.estimate_tokens(tokenizer), step_seconds, limit)
-
-    if resumed:
-        return plan_for(resumed.length)
-    plan = plan_for(length_at(lambda: config.batch_tokens * costs.flops_per_token / (flops_per_second or 1)))
-    if rehearse and config.training.max_minutes:  # the estimate is good enough to build the steps that are timed
-        return plan_for(length_at(lambda: seconds_per_step(lambda: rehearse(plan), config, world)))
-    return plan
-
-
-def plan_without_data(config: Config, flops_per_second: float | None) -> tuple[Config, Costs, Precision]:
-    """As much of a plan as can be known before the data has been downloaded."""
-    config, start = find_start(config, World())
-    check_download_names(config.data)
-    config, precision, _ = settle_precision(config, None, World())
-    seconds = 60 * (config.training.max_minutes or 0)
-    budget = Budget(seconds * (flops_per_second or typical_flops_per_second(precision)) or None, epoch_tokens=None)
-    if config.model.size:
-        config = with_vocabulary(config, budget)
-    vocab_size = start.base.vocab_size if start.base else config.tokenizer.vocab_size
-    return *_settle_model(config, start, None, vocab_size, budget, precision)[:2], precision
-
-
-def construct_model(config: ModelConfig, vocab_size: int, base: StoredModel | None, given: ModelArgument) -> nn.Module:
-    """The run's model with its initial values: the one that was `given` to the trainer, or ours, or transformers'."""
-    if base is None or base.architecture is None or isinstance(given, TransformersModel):
-        return given if isinstance(given, nn.Module) else (given or build_model)(config, vocab_size)
-    if given is not None:
-        raise UserError(f"{base.name} runs through transformers, so the Trainer cannot be given another model for it.")
-    if config.dropout:
-        raise UserError(f"{base.name} keeps the dropout of its own config.json. Leave model.dropout out.")
-    model = TransformersModel(config, base.architecture)
-    if model.max_length and config.rope_theta != base.shape.rotary_base:
-        raise UserError(f"{base.name} has no single rotary base to raise. Leave model.rope_theta out.")
-    return model
-
-
-def open_data(config: Config, start: Start, world: World, documents: Iterable[Any] | None, write: bool) -> Splits:
-    """The corpora, read as the checkpoint has read them. With `write`, missing files are downloaded first."""
-    if documents is None:
-        check_download_names(config.data)
-    if write and documents is None:
-        world.on_main(lambda: download_missing(config.data), long_wait=True)
-    stored = start.checkpoint.description.train if start.checkpoint else []
-    if config.grpo and start.tokenizer:
-        splits = open_questions(config, start.tokenizer, stored, documents)
-    else:
-        splits = open_splits(config.data, documents, stored=stored, tokenizer_file=config.tokenizer.file)
     if start.resumed:
-        check_same_data(start.resumed, splits.state())
-    return splits
+        length = start.resumed.length
+    elif epochs:
+        length = choose_length(config, parent, max(epochs * splits.estimate_tokens(tokenizer), _done(parent) + 1))
+    else:
+        length = choose_length(config, parent, planned_tokens(config, parent, size, budget, costs.flops_per_token))
+    asked = start.asked
+    description = Description(
+        config=_with_recipe(config, length, budget.epoch_tokens),
+        given=start.resumed.given if start.resumed else asked.must_match_on_resume(),
+        lr_is_given=parent.description.lr_is_given if parent else False,
+        length=length,
+        vocab_size=vocab_size,
+        train=splits.state(),
+        trained_context=max(config.model.seq_len, start.base.trained_context if start.base else 0),
+        is_chat=config.data.format == "chat" or bool(start.base and start.base.is_chat),
+        date=parent.description.date if parent else world.on_main(date.today).isoformat(),
+        validation=splits.validation_state(),
+        tokenizer=tokenizer.fingerprint,
+        documents_from_python=documents is not None,
+    )
+    if asked.optimizer.lr and not start.resumed:
+        description = replace(description, lr_is_given=True)
+    return Plan(
+        description=description,
+        start=start,
+        before_recipe=config,
+        splits=splits,
+        tokenizer=tokenizer,
+        cursors=cursors,
+        epoch_tokens=budget.epoch_tokens,
+        costs=costs,
+        shape_flops=shape_flops,
+        size=size,
+        precision=precision,
+        precision_reason=precision_reason,
+        execution=plan_execution(description.config, costs, length.tokens, precision, world),
+    )
 
 
-def _settle_tokenizer(
-    config: Config, start: Start, splits: Splits, flops: float | None, world: World, write: bool
-) -> tuple[Config, Tokenizer, bool]:
-    """Also returns whether a file gave it."""
-    tokenizer, was_given = start.tokenizer, False
-    if tokenizer is None:
-        was_given = bool(splits.token_corpora()) or world.on_main(lambda: names_a_tokenizer(config.tokenizer))
-        if config.model.size and not was_given:
-            config = with_vocabulary(config, Budget(flops, splits.tokens_before_repeat()))
-        tokenizer = world.on_main(lambda: find_tokenizer(config, splits, write), long_wait=True)
-    splits.check(tokenizer)
-    return config, tokenizer, was_given
+def with_measured_speed(plan: Plan, seconds_per_token: float) -> Plan:
+    """Fit a run that is given in minutes to the speed that its steps really have."""
+    config = plan.before_recipe
+    parent = plan.start.checkpoint
+    flops = 60 * (config.training.max_minutes or 0) / seconds_per_token * plan.flops_per_token()
+    tokens = planned_tokens(config, parent, plan.size, Budget(flops, plan.epoch_tokens), plan.flops_per_token())
+    length = choose_length(config, parent, tokens)
+    config = _with_recipe(config, length, plan.epoch_tokens)
+    return replace(plan, description=replace(plan.description, config=config, length=length))
 
 
-def _settle_model(
+def budget_of(config: Config, precision: Precision, world: World, card: Card | None) -> Budget:
+    """Return the FLOPs that the run's minutes allow, and the memory, on this machine or else on a `card`."""
+    seconds = 60 * (config.training.max_minutes or 0)
+    if card:
+        return Budget(seconds * card.teraflops * 1e12 * GPU_UTILISATION or None, None, card.gigabytes * 10**9)
+    flops = seconds * world.size * world.on_main(lambda: typical_flops_per_second(precision)) if seconds else None
+    return Budget(flops, None, world.all_reduce_min(total_memory(precision.device)))
+
+
+def choose_model(
     config: Config, start: Start, given: ModelArgument, vocab_size: int, budget: Budget, precision: Precision
-) -> tuple[Config, Costs, int, tuple[str, ...]]:
-    """The settings with the shape and the batch, the model's costs and size, and the reasons for what was chosen."""
-    has_shape = start.base is not None or isinstance(given, LanguageModel)
+) -> tuple[Config, Costs, dict[tuple[int, int | None], int], int]:
+    """Fill in the shape, the batch and the stages. Also return a plan's `costs`, `shape_flops` and `size`."""
+    has_shape = start.base or isinstance(given, LanguageModel)
     if config.model.size and not has_shape:
         config = with_shape(config, budget, vocab_size)
     config = config.model_copy(update={"model": config.model.resolved()})
+    if config.model.has("bigram_table") and config.model.bigram_rows_per_token is None:
+        from model.speedrun.tables import MOST_ROWS_PER_TOKEN, choose_rows_per_token
+
+        rows = choose_rows_per_token(config.model, vocab_size, budget.epoch_tokens, budget.memory)
+        config.model.bigram_rows_per_token = MOST_ROWS_PER_TOKEN if has_shape else rows
     with torch.device("meta" if given is None else "cpu"), torch.random.fork_rng(devices=[]):
-        model = construct_model(config.model, vocab_size, start.base, given)
-    costs, size = count_costs(model, config.model.seq_len, precision.dtype), count_size(model)
-    reasons: tuple[str, ...] = ()
-    if config.model.size and start.checkpoint is None:
-        config, reasons = with_batch(config, budget, costs, size, has_shape)
-    return config, costs, size, reasons
+        model = start.construct(config.model, vocab_size, given)
+    may_sample = can_sample(model, config.training)
+    config = with_shortcuts(config, vocab_size, may_sample)
+    training = config.training
+    if training.softmax_sample and not (may_sample and training.softmax_sample < vocab_size):
+        raise UserError(
+            f"training.softmax_sample must be below the vocabulary's {vocab_size:,} entries, and needs the plain head "
+            "and loss: no z_loss, no label_smoothing, and no edit of `project` or `loss_terms`. Set it to 0."
+        )
+    shapes = {(stage.seq_len, stage.softmax_sample) for _, stage in stage_fractions(config)}
+    shapes.add((config.model.seq_len, None))
+    shape_costs = {shape: count_costs(model, shape[0], precision.dtype, training, shape[1]) for shape in shapes}
+    costs = shape_costs[config.model.seq_len, None]
+    size = count_size(model)
+    if config.model.size and not start.checkpoint:
+        config = with_batch(config, budget, costs, size)
+    return config, costs, {shape: each.flops_per_token for shape, each in shape_costs.items()}, size
 
 
-def _starting_cursors(config: Config, start: Start, splits: Splits) -> list[Cursor]:
-    if (checkpoint := start.checkpoint) is None:
-        return [Cursor()] * len(splits.train)
-    stored = [Cursor.from_json(corpus["cursor"]) for corpus in checkpoint.state["data"]]
-    before, now = ((each.model.seq_len, each.seed) for each in (checkpoint.config, config))
-    cursors = splits.carry_over(checkpoint.description.train, stored, before, now)
-    epochs = config.training.epochs
-    if start.is_branch and epochs and min(cursor.epochs for cursor in cursors) >= epochs:
-        raise too_short_error(checkpoint)
-    return cursors
+def planned_tokens(
+    config: Config, parent: Checkpoint | None, size: int, budget: Budget, flops_per_token: float
+) -> float:
+    """Return a length that is given in tokens, in tokens for each parameter or in minutes, as tokens."""
+    training = config.training
+    if not (training.max_minutes and budget.flops):
+        return training.max_tokens or (training.tokens_per_parameter or 0) * size
+    if parent and training.max_minutes == parent.config.training.max_minutes:
+        return parent.description.length.tokens
+    time_left = 1 - parent.state["progress"]["train_seconds"] / (60 * training.max_minutes) if parent else 1
+    steps = round(time_left * budget.flops / flops_per_token / config.batch_tokens)
+    steps = int(min(steps, most_tokens(config, budget.epoch_tokens) / config.batch_tokens))
+    return _done(parent) + (max(1, steps) * config.batch_tokens if time_left > 0 else 0)
+
+
+def _done(parent: Checkpoint | None) -> int:
+    return parent.description.length.tokens_at(parent.step) if parent else 0
+
+
+def _with_recipe(config: Config, length: Length, epoch_tokens: int | None) -> Config:
+    return with_recipe(config, length.steps, epochs=length.tokens / (epoch_tokens or math.inf))
+
+
+def _with_context(
+    config: Config, start: Start, splits: Splits, tokenizer: Tokenizer, precision: Precision, world: World
+) -> Config:
+    """Choose a context that holds the chat rows. A fine-tune's also fits its text and the device."""
+    config = config.model_copy(deep=True)
+    base = start.base
+    for_rows = context_for_data(config, splits, tokenizer, base.trained_context if base else USUAL_CONTEXT)
+    if for_rows:
+        config.model.seq_len = for_rows
+    elif base and config.model.size == "auto":
+        config.model.seq_len = min(config.model.seq_len, context_for(config.model.d_model))
+    elif base and not base.checkpoint:
+        config.model.seq_len = min(config.model.seq_len, USUAL_CONTEXT)
+    epoch_tokens = math.inf if for_rows else splits.tokens_before_repeat(tokenizer) or math.inf
+    while base and config.model.seq_len > LEAST_CONTEXT:
+        with torch.device("meta"):
+            costs = count_costs(base.construct(config.model, None), config.model.seq_len, precision.dtype)
+        needed = sum(expected_memory(config, costs, precision, 1, world.size).values())
+        if config.batch_tokens <= epoch_tokens and needed <= total_memory(precision.device):
+            break
+        config.model.seq_len //= 2
+    return config

@@ -1,48 +1,60 @@
-"""The values of the settings that follow from a run's length, batch and width. docs/optimizer.md gives the reasons."""
+"""The values of the settings that a run leaves unset. docs/recipe.md gives the rules and their reasons."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
-from checkpoint import Length
 from config import Config
-from launch.repeats import is_regularised, regularisation
+from launch import addons
 
-OptimizerRule = Callable[[Config, int], dict[str, Any]]  # from the settings and the steps, to `optimizer` settings
+# The run at which the learning rates were tuned. The exponents carry them from there to published large runs.
+TUNED_WIDTH = 128
+TUNED_BATCH_TOKENS = 4096
+TUNED_STEPS = 244
+FRESH_EPOCHS = 2  # up to here, repeated text is about as good as new
+MOST_EPOCHS = 40
+MOST_FINE_TUNING_EPOCHS = 4  # more would need a regularisation that wears away what the model has learned
 
-# The run at which the constants below were tuned. The exponents carry them from there to published large runs.
-TUNED_WIDTH, TUNED_BATCH_TOKENS, TUNED_STEPS = 128, 4096, 244
-FINE_TUNING_FACTOR, FINE_TUNING_STEPS = 0.2, 400  # the factor on the learning rates, from so many steps on
-LORA_WIDTH = 576  # models narrower than this need more than LoRA's usual learning rate
-GRPO_LR, GRPO_WIDTH, GRPO_LORA_FACTOR = 2e-4, 64, 10  # the first is the learning rate at that width
-VALIDATIONS, LEAST_VALIDATION_INTERVAL = 8, 5  # so that even a short run draws a curve
+
+def with_shortcuts(config: Config, vocab_size: int, may_sample: bool) -> Config:
+    """Fill in the stages and the sampled softmax, which make the steps of a run from scratch cheaper."""
+    return _filled_in(config, {"training.stages": [], "training.softmax_sample": 0})
 
 
-def with_recipe(config: Config, length: Length, epoch_tokens: int | None, rule: OptimizerRule | None) -> Config:
-    """A copy of the settings with the unset ones filled in. A run that goes on has its recipe, and needs no `rule`."""
-    config, epochs = config.model_copy(deep=True), length.tokens / (epoch_tokens or math.inf)
-    defaults = rule(config, length.steps) if rule else {}
-    if rule and is_regularised(config, epochs):
-        _fill_in(config, regularisation(config, epochs, length.steps, config.optimizer.lr or defaults["lr"]))
-    _fill_in(config, {f"optimizer.{key}": value for key, value in defaults.items()})
-    interval = max(LEAST_VALIDATION_INTERVAL, math.ceil(length.steps / VALIDATIONS))
-    _fill_in(config, {"training.validate_every": min(config.training.validate_every, interval)})
+def with_recipe(config: Config, steps: int, epochs: float) -> Config:
+    """Fill in the settings that follow from the length of a run, which reads its data `epochs` times."""
+    optimizer = _muon_defaults(config, steps) if config.optimizer_name == "muon" else _adamw_defaults(config, steps)
+    optimizer |= addons.optimizer_defaults(config)
+    values = {f"optimizer.{key}": value for key, value in optimizer.items()}
+    if config.model.size == "auto" and epochs > FRESH_EPOCHS and config.from_scratch:
+        values |= _regularisation(config, steps, epochs, config.optimizer.lr or optimizer["lr"])
+    interval = max(5, math.ceil(steps / 8))  # so that even a short run draws a curve
+    values["training.validate_every"] = min(config.training.validate_every, interval)
+    return _filled_in(config, values)
+
+
+def most_tokens(config: Config, epoch_tokens: int | None) -> float:
+    """Return the length beyond which more minutes would not give `auto` a better model. A branch has no limit."""
+    training = config.training
+    if config.model.size == "auto" and training.max_minutes and epoch_tokens and not training.resume_from:
+        return epoch_tokens * (MOST_FINE_TUNING_EPOCHS if training.init_from else MOST_EPOCHS)
+    return math.inf
+
+
+def _filled_in(config: Config, values: dict[str, Any]) -> Config:
+    config = config.model_copy(deep=True)
+    for name, value in values.items():
+        section_name, key = name.split(".")
+        section = getattr(config, section_name)
+        if key not in section.model_fields_set or getattr(section, key) is None:
+            setattr(section, key, value)
     return config
 
 
-def _fill_in(config: Config, values: dict[str, Any]) -> None:
-    for name, value in values.items():
-        section, key = getattr(config, name.partition(".")[0]), name.partition(".")[2]
-        if key not in section.model_fields_set or getattr(section, key) is None:
-            setattr(section, key, value)
-
-
-def muon_defaults(config: Config, total_steps: int) -> dict[str, Any]:
-    """Muon's settings for a run of this length, batch and width."""
-    length, batch, width = _scaling_factors(config, total_steps)
+def _muon_defaults(config: Config, steps: int) -> dict[str, Any]:
+    length, batch, width = _scaling_factors(config, steps)
     head = 0.16 * batch * width
     defaults = {
-        "lr": 0.05 * length * _fine_tuning_factor(config, total_steps),
+        "lr": 0.05 * length * _fine_tuning_factor(config, steps),
         "head_multiple": head,
         "embedding_multiple": 7.0 * batch,
         "norm_multiple": length,
@@ -50,35 +62,39 @@ def muon_defaults(config: Config, total_steps: int) -> dict[str, Any]:
         "muon_update": "refined",
         "betas": (min(1 - 0.4 * length, 0.8), 0.99),
         "weight_decay": 0.1,
-        "warmup_steps": max(2, total_steps // 100),
+        "warmup_steps": max(2, steps // 100),
     }
     if config.training.init_from:  # trained embeddings and norms may have any scale, so they get the head's low rate
         defaults |= {"embedding_multiple": head, "norm_multiple": head}
     return defaults
 
 
-def adamw_defaults(config: Config, total_steps: int) -> dict[str, Any]:
-    """AdamW's settings for a run of this length, batch and width."""
-    defaults = {"betas": (0.9, 0.95), "warmup_steps": total_steps // 20}
-    if config.grpo:  # falls to the 1e-6 that is usual for models of billions of parameters
-        lr = GRPO_LR * min(1.0, GRPO_WIDTH / config.model.d_model) ** 1.25 * (GRPO_LORA_FACTOR if config.lora else 1)
-        return defaults | {"lr": lr, "weight_decay": 0.0}
-    if config.lora:
-        return defaults | {"lr": 0.001 * max(1.0, LORA_WIDTH / config.model.d_model) ** 0.5, "weight_decay": 0.0}
-    length, batch, width = _scaling_factors(config, total_steps)
-    fine_tuning = _fine_tuning_factor(config, total_steps)
-    return defaults | {"lr": 0.003 * length * batch * width * fine_tuning, "weight_decay": 0.1}
+def _adamw_defaults(config: Config, steps: int) -> dict[str, Any]:
+    lr = 0.003 * math.prod(_scaling_factors(config, steps)) * _fine_tuning_factor(config, steps)
+    return {"lr": lr, "betas": (0.9, 0.95), "weight_decay": 0.1, "warmup_steps": steps // 20}
 
 
-def _fine_tuning_factor(config: Config, total_steps: int) -> float:
-    """A short run has no time to mend what large steps do to a trained model."""
-    if not config.training.init_from:
-        return 1.0
-    return FINE_TUNING_FACTOR * min(1.0, total_steps / FINE_TUNING_STEPS) ** 0.5
-
-
-def _scaling_factors(config: Config, total_steps: int) -> tuple[float, float, float]:
-    length = (TUNED_STEPS / max(total_steps, 100)) ** 0.25  # longer runs take smaller steps, and average over more
+def _scaling_factors(config: Config, steps: int) -> tuple[float, float, float]:
+    length = (TUNED_STEPS / max(steps, 100)) ** 0.25  # longer runs take smaller steps, and average over more
     batch = (config.batch_tokens / TUNED_BATCH_TOKENS) ** 0.125
     width = (TUNED_WIDTH / config.model.d_model) ** 0.5
     return length, batch, width
+
+
+def _fine_tuning_factor(config: Config, steps: int) -> float:
+    """Lower a trained model's rates, and more so in a short run, which has no time to mend what large steps do."""
+    return 0.2 * min(1.0, steps / 400) ** 0.5 if config.training.init_from else 1.0
+
+
+def _regularisation(config: Config, steps: int, epochs: float, lr: float) -> dict[str, Any]:
+    """Choose the settings that keep a model from learning repeated text by heart."""
+    decay_per_epoch = min(0.9 * math.sqrt(epochs), 3.0)  # of lr * weight_decay, at their peaks
+    decay_per_step = min(decay_per_epoch * epochs / steps, 0.1)
+    values = {
+        "optimizer.weight_decay": float(f"{decay_per_step / lr:.2g}"),
+        "training.input_noise": round(0.025 * math.log2(epochs / FRESH_EPOCHS), 3),
+        "training.average_share": 0.3,
+    }
+    if config.optimizer.name == "muon":
+        values["optimizer.table_decay_multiple"] = 1.0 if config.model.variant == "speedrun" else 0.3
+    return values

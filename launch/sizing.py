@@ -1,133 +1,149 @@
-"""From the time, the data and the device at hand to a model's size, context and batch. docs/sizing.md has the rule."""
+"""From `model.size`, the time and the data to a shape, a vocabulary and a batch. docs/recipe.md has the rule."""
 
 import math
-from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from config import Config, ModelConfig, UserError
-from launch.repeats import FRESH_EPOCHS, LEAST_STEPS_PER_EPOCH, most_tokens
-from launch.shapes import shape_for
+from launch.recipe import FRESH_EPOCHS, most_tokens
 from model.costs import Costs, count_costs
 from model.variants import build_skeleton, count_size
 
-TOKENS_PER_PARAMETER = 12  # of the blocks and the head, as in nanochat
-SMALL_MODEL = 20_000_000  # such parameters. Below that, a model does best with fewer tokens for each.
-FEWEST_TOKENS_PER_PARAMETER = 2  # where the data runs out before the time does
-ANCHOR_TOKENS, ANCHOR_BATCH_TOKENS = 1.3e9, 2**19  # nanochat's run of depth 12
-SIZES = [round(50_000 * 1.15**step) for step in range(100)]  # what `auto` chooses from
-STRIDE = 20
+WIDTHS = (16, 32, 48, 64, 96, 128, 160, 192, 256, 320, *range(384, 1536, 128), *range(1536, 16_385, 256))
+TOKENS_PER_WEIGHT = 12  # of the blocks and the head, as in nanochat
+SMALL_MODEL = 20_000_000  # such weights. Below that, a model does best with fewer tokens for each.
+FEWEST_TOKENS_PER_WEIGHT = 2  # where the data runs out before the time does
+ANCHOR_TOKENS = 1.3e9  # nanochat's run of depth 12 has this length, and this batch:
+ANCHOR_BATCH_TOKENS = 2**19
+LEAST_STEPS_PER_EPOCH = 64  # of repeated data
 
 
 @dataclass(frozen=True)
 class Budget:
     """What a run has to spend. None stands for no limit, or for an unknown one."""
 
-    flops: float | None
+    flops: float | None  # in its minutes
     epoch_tokens: int | None
+    memory: int = 0  # the bytes of one device
 
 
 def with_vocabulary(config: Config, budget: Budget) -> Config:
-    """The settings with `tokenizer.vocab_size` filled in from `model.size`, unless it is set."""
-    if "vocab_size" in config.tokenizer.model_fields_set:
-        return config
+    """Fill in `tokenizer.vocab_size`, unless it is set."""
     config = config.model_copy(deep=True)
-    config.tokenizer.vocab_size = _vocabulary_for(_choose_size(config, budget, vocab_size=None), config, budget)
+    if "vocab_size" not in config.tokenizer.model_fields_set:
+        size = config.model.parameter_count
+        config.tokenizer.vocab_size = _vocabulary_for(size) if size else _largest_affordable(config, budget, None)[1]
     return config
 
 
 def with_shape(config: Config, budget: Budget, vocab_size: int) -> Config:
-    """The settings with the unset `model` keys filled in from `model.size`."""
-    return config.model_copy(update={"model": _shape(config, _choose_size(config, budget, vocab_size), vocab_size)})
+    """Fill in the `model` settings that are unset."""
+    size = config.model.parameter_count
+    shape = shape_for(size, vocab_size, config.model) if size else _largest_affordable(config, budget, vocab_size)[0]
+    return config.model_copy(update={"model": shape})
 
 
-def with_batch(
-    config: Config, budget: Budget, costs: Costs, size: int, had_shape: bool = False
-) -> tuple[Config, tuple[str, ...]]:
-    """The settings with a batch that suits the length, unless it is set, and for `auto` the reasons."""
-    affordable = _tokens(config, budget, config.model, costs, size)
-    tokens = min(affordable, most_tokens(config, budget.epoch_tokens))
+def with_batch(config: Config, budget: Budget, costs: Costs, size: int) -> Config:
+    """Fill in a `training.batch_size` that suits the length, unless it is set or the length is in steps."""
+    if "batch_size" in config.training.model_fields_set or config.training.max_steps:
+        return config
+    tokens = min(_tokens(config, budget, config.model, costs, size), most_tokens(config, budget.epoch_tokens))
+    scale = max(tokens, 1) / ANCHOR_TOKENS
+    batch_tokens = ANCHOR_BATCH_TOKENS * min(scale**0.75, scale**0.383)
+    if budget.epoch_tokens and tokens > FRESH_EPOCHS * budget.epoch_tokens and config.model.size == "auto":
+        batch_tokens = min(batch_tokens, budget.epoch_tokens / LEAST_STEPS_PER_EPOCH)
     config = config.model_copy(deep=True)
-    if "batch_size" not in config.training.model_fields_set and not config.training.max_steps:
-        scale = max(tokens, 1) / ANCHOR_TOKENS
-        batch_tokens = ANCHOR_BATCH_TOKENS * min(scale**0.75, scale**0.383)
-        if budget.epoch_tokens and tokens > FRESH_EPOCHS * budget.epoch_tokens and config.model.size == "auto":
-            batch_tokens = min(batch_tokens, budget.epoch_tokens / LEAST_STEPS_PER_EPOCH)
-        config.training.batch_size = _power_of_two(batch_tokens / config.model.seq_len, least=4, most=2**14)
-    if config.model.size != "auto":
-        return config, ()
-
-    limit = "The length is given."
-    if tokens < affordable:
-        limit = "The data limits the length."
-    elif budget.flops:
-        limit = f"The time allows roughly {budget.flops:.1e} FLOPs on this device."
-    if had_shape:
-        return config, (f"{limit} Unless set, the context follows from the width, and the batch from the length.",)
-    return config, (
-        f"{limit} The model is the largest that, at a typical speed, gets {tokens / _weights(costs):.0f} tokens for "
-        "each weight of its blocks and head.",
-        "Unless set, the context follows from the width, the vocabulary from the size, and the batch from the length.",
-    )
+    config.training.batch_size = _power_of_two(batch_tokens / config.model.seq_len, least=4, most=2**14)
+    return config
 
 
 def context_for(width: int) -> int:
-    """About twice the width, which keeps attention a modest part of the work."""
+    """Return a context of about twice the width, which keeps attention a modest part of the work."""
     return _power_of_two(1.8 * width, least=128, most=2048)
 
 
-def _choose_size(config: Config, budget: Budget, vocab_size: int | None) -> int:
-    """The largest model that the budget can train well. Without a `vocab_size`, each size gets its own."""
-    if config.model.parameter_count:
-        return config.model.parameter_count
+def shape_for(size: int, vocab_size: int, given: ModelConfig) -> ModelConfig:
+    """Take the usual shape that is nearest to `size` parameters, and come closer by its depth and its feed-forward."""
+
+    def excess(shape: ModelConfig) -> float:
+        return math.log(count_size(build_skeleton(shape, vocab_size)) / size)
+
+    def nearest(shapes: list[ModelConfig]) -> ModelConfig:
+        return min(shapes, key=lambda shape: abs(excess(shape)))
+
+    shapes = []
+    for shape in _usual_shapes(given):
+        shapes.append(shape)
+        if excess(shape) > 0:
+            break
+    shape = nearest(shapes[-2:])
+    depths = sorted({max(1, round(shape.n_layers * factor)) for factor in (0.6, 0.75, 0.9, 1, 1.1, 1.25, 1.5)})
+    shape = nearest([_with_unset(shape, given, n_layers=depth) for depth in depths])
+    step = 64 if shape.d_model >= 128 else 16
+    hidden_widths = [round(shape.d_model * factor / step) * step for factor in (3, 8 / 3, 3.5, 4)]
+    return nearest([_with_unset(shape, given, d_ff=width) for width in hidden_widths])
+
+
+def _largest_affordable(config: Config, budget: Budget, vocab_size: int | None) -> tuple[ModelConfig, int]:
+    """Find the largest usual shape that the budget can train well. Without a `vocab_size`, each shape gets its own."""
     if config.training.tokens_per_parameter:
         raise UserError("model.size is auto, which needs a length in training.max_minutes or training.max_tokens.")
     data = most_tokens(config, budget.epoch_tokens)
+    affordable: list[tuple[ModelConfig, int]] = []
+    vocabulary = vocab_size or 512
+    for shape in _usual_shapes(config.model):
+        shape = _with_unset(shape, config.model, seq_len=context_for(shape.d_model))
+        size = count_size(build_skeleton(shape, vocabulary))
+        vocabulary = vocab_size or _vocabulary_for(min(size, budget.epoch_tokens or size))  # little text teaches few
+        costs = count_costs(build_skeleton(shape, vocabulary), shape.seq_len)
+        weights = costs.matrix_parameters + vocabulary * shape.d_model
+        wanted = min(data, weights * TOKENS_PER_WEIGHT * min(1, weights / SMALL_MODEL) ** (1 / 3))
+        too_large = data < FEWEST_TOKENS_PER_WEIGHT * weights or wanted > _tokens(config, budget, shape, costs, size)
+        if too_large and affordable:
+            break
+        affordable.append((shape, vocabulary))
+    return affordable[-1]
 
-    def is_too_large(size: int) -> bool:
-        vocabulary = vocab_size or _vocabulary_for(size, config, budget)
-        shape = _shape(config, size, vocabulary)
-        model = build_skeleton(shape, vocabulary)
-        costs = count_costs(model, shape.seq_len)
-        weights = _weights(costs)
-        wanted = min(data, weights * TOKENS_PER_PARAMETER * min(1, weights / SMALL_MODEL) ** (1 / 3))
-        affordable = _tokens(config, budget, shape, costs, count_size(model))
-        return data < FEWEST_TOKENS_PER_PARAMETER * weights or wanted > affordable
 
-    # Large models are slow to count, so the search comes up from the small end.
-    end = next((index for index in range(STRIDE, len(SIZES), STRIDE) if is_too_large(SIZES[index])), len(SIZES))
-    return SIZES[bisect_left(SIZES, True, end - STRIDE + 1, end, key=is_too_large) - 1]
+def _usual_shapes(given: ModelConfig) -> Iterator[ModelConfig]:
+    """Yield a well-proportioned shape for each width, from the smallest up, with the keys that the user has set."""
+    found = False
+    for width in [given.d_model] if "d_model" in given.model_fields_set else WIDTHS:
+        if "q_head" in given.model_fields_set:
+            q_head = given.q_head
+            width = math.ceil(width / q_head / 8) * 8 * q_head
+        else:
+            usual = next(dim for least, dim in ((1536, 128), (384, 64), (64, 32), (32, 16), (0, 8)) if width >= least)
+            q_head = max(1, width // (given.head_dim or usual))
+        kv_head = min(count for count in range(1, q_head + 1) if q_head % count == 0 and 3 * count >= q_head)
+        depth = max(1, round(4 * (width / 128) ** 0.613))  # through 4 layers at width 128, and 12 at 768
+        shape = _with_unset(given, given, d_model=width, n_layers=depth, q_head=q_head, kv_head=kv_head)
+        if shape.q_head % shape.kv_head == 0 and (shape.head_dim or shape.d_model % (2 * shape.q_head) == 0):
+            found = True
+            yield shape
+    if not found:
+        raise UserError("No shape for model.size fits the model.d_model, q_head and kv_head that are set. Unset some.")
 
 
-def _weights(costs: Costs) -> int:
-    """Those of the blocks and the head."""
-    return costs.matrix_parameters + costs.vocab_size * costs.width
+def _with_unset(shape: ModelConfig, given: ModelConfig, **values: int) -> ModelConfig:
+    chosen = given.model_dump(exclude_unset=True, exclude_none=True)
+    return shape.model_copy(update={key: value for key, value in values.items() if key not in chosen})
 
 
 def _tokens(config: Config, budget: Budget, shape: ModelConfig, costs: Costs, size: int) -> float:
-    """How many tokens such a model would be trained on."""
+    """Return how many tokens such a model would be trained on."""
     training = config.training
     if budget.flops:
         return budget.flops / costs.flops_per_token
     if training.max_steps:
         return training.max_steps * training.batch_size * shape.seq_len
-    if training.max_tokens:
-        return training.max_tokens
     if training.tokens_per_parameter:
         return training.tokens_per_parameter * size
-    return (training.num_epochs or 1) * (budget.epoch_tokens or 0)  # an unknown epoch is refused with the length
+    return training.max_tokens or (training.num_epochs or 1) * (budget.epoch_tokens or 0)
 
 
-def _shape(config: Config, size: int, vocab_size: int) -> ModelConfig:
-    shape = shape_for(size, vocab_size, config.model)
-    if config.model.size != "auto" or "seq_len" in config.model.model_fields_set:
-        return shape
-    return shape.model_copy(update={"seq_len": context_for(shape.d_model)})
-
-
-def _vocabulary_for(size: int, config: Config, budget: Budget) -> int:
-    """The power of two that leaves the tables about half of a small model, and that is 32,768 from 124M on."""
-    if config.model.size == "auto":  # a small corpus cannot teach many entries, however large the model is
-        size = min(size, budget.epoch_tokens or size)
+def _vocabulary_for(size: int) -> int:
+    """Return the power of two that leaves the tables about half of a small model, and is 32,768 from 124M on."""
     return _power_of_two(3 * math.sqrt(size), least=512, most=32_768)
 
 

@@ -1,6 +1,5 @@
 """How fast a device computes: at best, and in a typical run."""
 
-import re
 import time
 from functools import cache
 
@@ -9,34 +8,12 @@ import torch.nn.functional as F
 
 from model import Precision
 
-# NVIDIA's dense peaks in TFLOP/s, for fp16 or bf16 products that accumulate in fp32. The first match counts.
-PUBLISHED_PEAKS = {
-    "GB200": 2500,
-    "B200": 2250,
-    "GH200": 989,
-    "H200 NVL": 835,
-    "H200": 989,
-    "H100 NVL": 835,
-    "H100 PCIe": 756,
-    "H100": 989,
-    "A100": 312,
-    "L40S": 362,
-    "A40": 149.7,
-    "L4": 121,
-    "V100-PCIE": 112,
-    "V100": 125,
-    "T4": 65,
-    "RTX 5090": 209.5,
-    "RTX 4090": 165.2,
-    "RTX 3090": 71,
-}
 CPU_UTILISATION, GPU_UTILISATION = 0.6, 0.4
 MOST_BF16_GAIN = 2  # for a whole step on a CPU
-DAY = 24 * 3600
 
 
 def typical_flops_per_second(precision: Precision) -> float:
-    """What training usually gets out of one such device. It may well be off by a factor of two."""
+    """Return what training usually gets out of one such device. It may well be off by a factor of two."""
     if precision.device.type != "cpu":
         return GPU_UTILISATION * (published_peak_flops(precision) or product_flops(precision))
     # bf16 units make products up to ten times as fast, but the rest of a step keeps its time.
@@ -45,37 +22,32 @@ def typical_flops_per_second(precision: Precision) -> float:
 
 
 def rough_seconds(flops: float, precision: Precision, ranks: int) -> float:
-    """How long this much training takes at the typical speed."""
+    """Return how long this much training takes at the typical speed."""
     return flops / (typical_flops_per_second(precision) * ranks)
 
 
 def describe_seconds(seconds: float) -> str:
-    """A duration in the unit that suits it."""
-    for unit, length in (("days", DAY), ("hours", 3600), ("minutes", 60)):
+    """Write a duration in the unit that suits it."""
+    for unit, length in (("days", 24 * 3600), ("hours", 3600), ("minutes", 60)):
         if seconds >= 2 * length:
             return f"{seconds / length:,.1f} {unit}"
     return f"{seconds:.0f} seconds"
 
 
-def peak_flops_of_card(name: str) -> float | None:
-    """The published dense half-precision peak of the card with this name, if it is known."""
-    for card, teraflops in PUBLISHED_PEAKS.items():
-        if re.search(rf"\b{card}\b(?! (Laptop|Ti|D)\b)", name, re.IGNORECASE):  # those are other chips
-            return teraflops * 1e12
-    return None
-
-
 @cache
 def published_peak_flops(precision: Precision) -> float | None:
-    """The card's dense half-precision peak, which is what MFU is reported against. None where it is not known."""
+    """Return the card's dense half-precision peak, which MFU is reported against, or None if it is not known."""
     if precision.device.type != "cuda" or precision.name == "fp32":
         return None
-    return peak_flops_of_card(torch.cuda.get_device_name(precision.device))
+    from launch.cards import find_card  # only a GPU needs the table
+
+    card = find_card(torch.cuda.get_device_name(precision.device))
+    return card.teraflops * 1e12 if card else None
 
 
 @cache
 def measured_peak_flops(precision: Precision) -> float:
-    """The best rate that matrix products reach in this precision. On some CPUs, oneDNN's is twice torch's default."""
+    """Measure the best rate of matrix products in this precision. On some CPUs, oneDNN's is twice torch's default."""
     if precision.device.type == "cpu" and precision.name == "fp32" and torch.backends.mkldnn.is_available():
         return max(product_flops(precision), product_flops(precision, onednn=True))
     return product_flops(precision)
@@ -83,7 +55,7 @@ def measured_peak_flops(precision: Precision) -> float:
 
 @cache
 def product_flops(precision: Precision, onednn: bool = False) -> float:
-    """The best rate of matrix products, on matrices that grow until one product takes 10 ms."""
+    """Measure the rate of matrix products, on matrices that grow until one product takes 10 ms."""
     best = 0.0
     for size in (256, 512, 1024, 2048, 4096, 8192):
         # Not constant, since a GPU draws less power and runs faster on such matrices.
@@ -96,7 +68,7 @@ def product_flops(precision: Precision, onednn: bool = False) -> float:
 
 
 def _fastest_product(matrix: torch.Tensor, precision: Precision) -> float:
-    """Seconds, over enough tries to outlast a cold clock or a busy moment."""
+    """Return the least seconds, over enough tries to outlast a cold clock or a busy moment."""
     times: list[float] = []
     while len(times) < 3 or sum(times) < 0.1:
         precision.synchronize()

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -47,22 +48,23 @@ class World:
         return tensor
 
     def all_reduce_min(self, value: int) -> int:
-        """The smallest value of any rank."""
+        """Return the smallest value of any rank."""
         tensor = torch.tensor(value)
         if self.size > 1:
             dist.all_reduce(tensor, dist.ReduceOp.MIN, group=self.control_group)
         return int(tensor)
 
     def any(self, *flags: bool) -> list[bool]:
-        """For each flag, whether any rank has set it."""
+        """Return for each flag whether any rank has set it."""
         if self.size == 1:
             return list(flags)
         return self.all_reduce_sum(torch.tensor(flags).int()).bool().tolist()
 
     def all_gather(self, mine: Any) -> list[Any]:
-        """Every rank's value. Only the data thread may call this."""
+        """Return every rank's value."""
         values = [mine] * self.size
-        dist.all_gather_object(values, mine, group=self.data_group)
+        if self.size > 1:
+            dist.all_gather_object(values, mine, group=self.data_group)
         return values
 
     def on_main(self, function: Callable[[], Result], long_wait: bool = False) -> Result:
@@ -82,7 +84,7 @@ class World:
 
 
 def local_rank() -> int:
-    """This process's number on its own node."""
+    """Return this process's number on its own node."""
     return int(os.environ.get("LOCAL_RANK", "0"))
 
 
@@ -105,13 +107,21 @@ def _join(device: torch.device, timeout_seconds: float) -> World:
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
         atexit.register(dist.destroy_process_group)
+        sys.excepthook = _exit_at_once
     mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
     groups = [dist.new_group(backend="gloo", timeout=limit) for limit in (timeout, timeout, timeout, LONG_WAIT)]
     return World(dist.get_rank(), dist.get_world_size(), mesh, *groups)
 
 
+def _exit_at_once(*error: Any) -> None:
+    """Print an uncaught error and exit. Python would wait for threads and groups that wait for the other ranks."""
+    sys.__excepthook__(*error)
+    sys.stdout.flush()
+    os._exit(1)
+
+
 def _agree_on_prefix(store: Any, rank: int, size: int, timeout_seconds: float) -> str:
-    """A new random name that all ranks share. torchrun's restart count would not do, since it differs between nodes.
+    """Return a new random name that all ranks share. torchrun's restart count would not do: it differs by node.
 
     Each rank asks under a random name of its own, so it cannot pick up an answer that was meant for a dead rank.
     """
@@ -134,13 +144,14 @@ def _agree_on_prefix(store: Any, rank: int, size: int, timeout_seconds: float) -
 
 @contextmanager
 def explaining_lost_ranks(world: World) -> Iterator[None]:
-    """Turn a failed collective into one message. The exit status is then 1, so that torchrun restarts the ranks."""
+    """Word a failed collective as one message. After any error, leave the process group alone at exit."""
     try:
         yield
-    except RuntimeError as error:
-        if not (isinstance(error, dist.DistError) or "gloo/transport" in str(error)):
-            raise
-        raise RunError(
-            f"Rank {world.rank} is stopping, because another rank has died, or has not answered within "
-            f"runtime.rank_timeout_seconds. With --max-restarts, torchrun resumes the run. The cause: {error}"
-        ) from error
+    except Exception as error:
+        atexit.unregister(dist.destroy_process_group)  # under NCCL it hangs while other ranks are in a collective
+        if isinstance(error, dist.DistError) or "gloo/transport" in str(error):  # gloo has no error class
+            raise RunError(
+                f"Rank {world.rank} is stopping, because another rank has died, or has not answered within "
+                f"runtime.rank_timeout_seconds. With --max-restarts, torchrun resumes the run. The cause: {error}"
+            ) from error
+        raise

@@ -1,5 +1,7 @@
 """The device, and the number type that matrix products run in."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -23,13 +25,15 @@ class Precision:
 
     @property
     def for_scoring(self) -> "Precision":
-        """A CPU scores in fp32, so that a score does not depend on its bf16 units."""
+        """The precision of validation and tasks. On a CPU it is fp32, so that a score does not depend on bf16 units."""
         return Precision(self.device) if self.device.type == "cpu" else self
 
-    def autocast(self) -> torch.autocast:
-        """Weights stay in fp32. Inside this context, products run in the chosen type."""
+    @contextmanager
+    def autocast(self, fixed_lengths: bool = False) -> Iterator[None]:
+        """Run products in the chosen type. The weights stay in fp32. Every forward pass belongs in this context."""
         half = self.name != "fp32"
-        return torch.autocast(self.device.type, self.dtype if half else None, enabled=half)
+        with torch.autocast(self.device.type, self.dtype if half else None, enabled=half), attention_for(fixed_lengths):
+            yield
 
     def synchronize(self) -> None:
         """Wait until the device has done all that is queued."""
@@ -37,8 +41,19 @@ class Precision:
             torch.accelerator.synchronize(self.device)
 
 
+@contextmanager
+def attention_for(fixed_lengths: bool) -> Iterator[None]:
+    """Allow cuDNN's attention only for fixed lengths, since it takes long to build a plan for each new one."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(was_enabled and fixed_lengths)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
 def has_bf16_units(device: torch.device) -> bool:
-    """Whether the device computes bf16 in hardware. torch's `is_bf16_supported` also counts slow emulation."""
+    """Return whether the device computes bf16 in hardware. torch's `is_bf16_supported` also counts emulation."""
     if device.type == "cpu":
         features = torch.cpu.get_capabilities()
         return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))  # the last is Arm's
@@ -46,7 +61,7 @@ def has_bf16_units(device: torch.device) -> bool:
 
 
 def choose_device(name: str, local_rank: int = 0) -> torch.device:
-    """The device that a `runtime.device` setting names. `auto` is CUDA, then MPS, then the CPU."""
+    """Return the device that a `runtime.device` setting names. `auto` is CUDA, then MPS, then the CPU."""
     if name == "auto" and torch.cuda.is_available():
         name = "cuda"
     elif name == "auto":
@@ -59,9 +74,9 @@ def choose_device(name: str, local_rank: int = 0) -> torch.device:
 
 
 def choose_precision(config: RuntimeConfig, local_rank: int = 0) -> Precision:
-    """The device and the precision that the settings ask for. A CUDA device becomes the current one.
+    """Return the device and the precision that the settings ask for. A CUDA device becomes the current one.
 
-    On a CPU, `auto` is fp32 here. A run settles it by a measurement, in launch/execution.py.
+    On a CPU, `auto` is fp32 here. A training run measures which is faster, in launch/execution.py.
     """
     device = choose_device(config.device, local_rank)
     if device.type == "cpu":

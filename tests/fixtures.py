@@ -12,11 +12,11 @@ import torch
 import torch.nn.functional as F
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
+from checkpoint import read_metrics
 from config import DataConfig, GenerationConfig, given_settings
 from data import Tally, open_corpus
 from interop import StoredModel, load_model
 from model import IGNORED, build_gpt
-from training.reporting import read_metrics
 
 ROOT = Path(__file__).parents[1]
 SUBJECTS = ["The miller", "A heron", "My aunt", "The old clock", "Nobody"]

@@ -8,10 +8,14 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from fixtures import ROOT, run, series
+import torch
+from fixtures import ROOT, series
+from forked import run_forked
 
+import config as settings
 from checkpoint import FORMAT_VERSION
 from config import get_config
+from data import Batch
 from examples.new_block import ParallelBlock
 from examples.new_optimizer import Signum
 from model import GPT
@@ -36,23 +40,44 @@ def test_public_names_keep_their_arguments():
 
 def test_settings_and_flags_stay():
     for section, keys in RELEASED["settings"].items():
-        assert set(keys.split()) <= pkgutil.resolve_name(f"config:{section}").model_fields.keys()
+        assert set(keys.split()) <= getattr(settings, section).model_fields.keys()
+    assert get_config({"data": {"train": "a", "shift_epochs": False}}, ["data.shift_epochs=true"]).data.train == "a"
     for script, flags in RELEASED["flags"].items():
-        assert set(flags.split()) <= set(run(script, "--help")[0].replace("]", " ").replace("[", " ").split())
+        assert set(flags.split()) <= set(run_forked(script, "--help")[0].replace("]", " ").replace("[", " ").split())
 
 
 def test_each_format_version_has_a_stored_run():
     assert all((FORMATS / f"version-{version}").exists() for version in range(1, FORMAT_VERSION + 1))
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in FORMATS.glob("version-*")))
-def test_a_stored_run_goes_on_with_the_same_losses(name, tmp_path, monkeypatch):
+@pytest.fixture(params=sorted(path.name for path in FORMATS.glob("version-*")))
+def stored_trainer(request, tmp_path, monkeypatch):
+    """Makes trainers for a copy of a run that a release stopped after step 4 of 8."""
     shutil.copytree(FORMATS, tmp_path, dirs_exist_ok=True)
-    monkeypatch.chdir(tmp_path / name)
-    own_code = {"model": partial(GPT, block=ParallelBlock), "optimizer": Signum} if "own-code" in name else {}
-    config = get_config("settings.json")
-    Trainer(config, stop_at=6, **own_code).fit()  # which stores it in today's format
-    results = Trainer(config, **own_code).fit()
+    monkeypatch.chdir(tmp_path / request.param)
+    own_code = {"model": partial(GPT, block=ParallelBlock), "optimizer": Signum} if "own-code" in request.param else {}
+    return partial(Trainer, get_config("settings.json"), **own_code)
+
+
+def test_a_stored_run_has_the_losses_of_its_release_on_the_batches_of_its_release(stored_trainer):
+    batches = json.loads(Path("batches.json").read_text())
+
+    def released(_, step):
+        tensors = (None if values is None else torch.tensor(values) for values in batches[step - 5].values())
+        return trainer.train_step.forward_backward(Batch(*tensors), step)
+
+    for stop_at in (6, None):  # the first stores it in today's format
+        trainer = stored_trainer(stop_at=stop_at)
+        trainer.method.forward_backward = released
+        trainer.fit()
     expected = json.loads(Path("losses.json").read_text())
-    assert [loss for _, loss in series(config)] == pytest.approx(expected, rel=2e-5)
-    assert results.keys() >= set(RELEASED["metrics"])
+    assert [loss for _, loss in series(trainer.config)] == pytest.approx(expected, rel=2e-5)
+
+
+def test_a_stored_run_goes_on_with_its_recipe_from_its_place_in_the_data(stored_trainer):
+    trainer = stored_trainer()
+    results = trainer.fit()
+    assert results.keys() >= set(RELEASED["metrics"]) and results["step"] == 8
+    assert len(trainer.plan.length.stages) == 1 and not trainer.config.training.softmax_sample
+    epochs = [value for _, value in series(trainer.config, "data/epochs")]
+    assert epochs[4] - epochs[3] == pytest.approx(epochs[3] - epochs[2], rel=0.25)

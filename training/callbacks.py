@@ -4,69 +4,50 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
-from checkpoint import RunFolder
-from config import Config
-from launch import Plan
-from training.metrics import Metrics, Progress, Stopwatch
-from training.step import TrainStep
+from training.metrics import Metrics
 
-Trainer = Any  # `training.Trainer`, which imports this file
-
-
-class Run(Protocol):
-    """What the built-in callbacks read of the trainer."""
-
-    plan: Plan
-    config: Config
-    folder: RunFolder
-    tensorboard_dir: Path
-    train_step: TrainStep
-    stopwatch: Stopwatch
-    progress: Progress
-
-    @property
-    def step(self) -> int:
-        """The number of steps taken."""
-
-    @property
-    def finished(self) -> bool:
-        """Whether the run has reached its full length."""
-
-    def should_log(self, step: int) -> bool:
-        """Whether this step's metrics are logged."""
+if TYPE_CHECKING:
+    from training.trainer import Trainer
 
 
 class Callback:
     """Override what you need, and call `trainer.stop()` to end the run. Under torchrun, every rank has its own."""
 
-    def on_start(self, trainer: Trainer) -> None:
+    def on_start(self, trainer: "Trainer") -> None:
         """Called before the first step. After a resume, `trainer.step` is above 0."""
 
-    def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
+    def on_step(self, trainer: "Trainer", metrics: Metrics) -> None:
         """Called after each step. Values that you add to `metrics` are logged. Reading one waits for the device."""
 
-    def on_log(self, trainer: Trainer, metrics: Metrics) -> None:
+    def on_log(self, trainer: "Trainer", metrics: Metrics) -> None:
         """Called after `on_step`, at the steps that are logged."""
 
-    def on_validation(self, trainer: Trainer, metrics: Metrics) -> None:
+    def on_validation(self, trainer: "Trainer", metrics: Metrics) -> None:
         """Called after each validation. `metrics` has `step` and the `validation/` values."""
 
-    def on_tasks(self, trainer: Trainer, metrics: Metrics) -> None:
+    def on_evaluate(self, trainer: "Trainer") -> None:
+        """Called when tasks are due. Score the model inside `trainer.evaluating()`, and call `trainer.log_tasks`."""
+
+    def on_tasks(self, trainer: "Trainer", metrics: Metrics) -> None:
         """Called after the tasks are scored. `metrics` has `step` and the `tasks/` values."""
 
-    def on_sample(self, trainer: Trainer, prompt: str, text: str) -> None:
+    def on_sample(self, trainer: "Trainer", prompt: str, text: str) -> None:
         """Called at each validation, for each of `logging.sample_prompts`."""
 
-    def on_save(self, trainer: Trainer, path: Path) -> None:
+    def on_save(self, trainer: "Trainer", path: Path) -> None:
         """Called on the first rank only, once the checkpoint is whole, which may be some steps later."""
 
-    def on_end(self, trainer: Trainer) -> None:
+    def on_end(self, trainer: "Trainer") -> None:
         """Called however the run ends."""
 
+    def summary(self) -> dict[str, str]:
+        """Return lines for the start-up summary, by name."""
+        return {}
+
     def state_dict(self) -> dict[str, Any]:
-        """JSON values to keep in each checkpoint."""
+        """Return the JSON values to keep in each checkpoint."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -81,7 +62,7 @@ class Callbacks(list[Callback]):
 
     _error: Exception | None = None
 
-    def notify(self, event: str, trainer: Trainer, *values: Any) -> None:
+    def notify(self, event: str, trainer: "Trainer", *values: Any) -> None:
         """Call the method `event` of each callback."""
         for callback in self:
             with self._keeping_error():
@@ -94,16 +75,18 @@ class Callbacks(list[Callback]):
 
     def raise_error(self) -> None:
         """Raise the error that a callback has raised, if there is one."""
-        error, self._error = self._error, None
+        error = self._error
+        self._error = None
         if error is not None:
             raise error
 
     def state_dict(self) -> dict[str, Any]:
-        """The states of the callbacks that have one. One that cannot be stored does not prevent the checkpoint."""
+        """Collect the callbacks' states. One that cannot be stored does not prevent the checkpoint."""
         states = {}
         for key, callback in self._by_state_key().items():
             with self._keeping_error():
-                if state := callback.state_dict():
+                state = callback.state_dict()
+                if state:
                     states[key] = json.loads(json.dumps(state))
         return states
 
@@ -114,7 +97,7 @@ class Callbacks(list[Callback]):
                 callback.load_state_dict(states[key])
 
     def _by_state_key(self) -> dict[str, Callback]:
-        """By class, and numbered within it, so that adding a callback does not mix up the others' states."""
+        """Name the callbacks by class, and number them within it, so that adding one does not mix up the states."""
         names = [type(callback).__name__ for callback in self]
         return {f"{name}/{names[:index].count(name)}": self[index] for index, name in enumerate(names)}
 

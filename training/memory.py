@@ -1,5 +1,6 @@
 """Memory while a run is under way: what is in use, what fits, and what to say when it runs out."""
 
+import copy
 import ctypes
 import gc
 import platform
@@ -8,42 +9,35 @@ from contextlib import contextmanager
 
 import psutil
 import torch
+from torch import nn
 
 from config import Config, RunError
 from launch.memory import HEADROOM, SMALLER_MODEL, best_size_up_to, total_memory
 
 
 def memory_in_use(device: torch.device) -> int:
-    """On CUDA, the peak of allocated bytes. Elsewhere, what the process holds now."""
+    """Return the peak of allocated bytes on CUDA, and elsewhere what the process holds now."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return torch.mps.driver_allocated_memory() if device.type == "mps" else psutil.Process().memory_info().rss
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """CUDA has an error class for it, but the CPU and MPS only have a message."""
-    phrases = ("can't allocate memory", "out of memory", "not enough memory")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(phrase in str(error) for phrase in phrases)
-
-
 @contextmanager
 def explaining_out_of_memory(advice: str) -> Iterator[None]:
-    """Turn running out of memory into one message that ends with `advice`."""
+    """Word a failure for lack of memory as one message that ends with `advice`."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise RunError(f"Out of memory. {advice}") from error
+        # The allocators of the CPU and of MPS have no error class.
+        says_so = any(words in str(error) for words in ("can't allocate memory", "not enough memory", "out of memory"))
+        if says_so or isinstance(error, MemoryError | torch.OutOfMemoryError):
+            raise RunError(f"Out of memory. {advice}") from error
+        raise
 
 
 def advice_for_a_step(config: Config, micro_batch_size: int) -> str:
-    """What would lower the memory of a step, of the things that have not been tried."""
-    options = []
-    if micro_batch_size > 1 and config.training.micro_batch_size is not None:
-        options.append(f"lower training.micro_batch_size from {micro_batch_size}")
-    elif micro_batch_size > 1:
-        options.append(f"set training.micro_batch_size below {micro_batch_size}")
+    """Say what would lower the memory of a step, of the things that have not been tried."""
+    options = [f"set training.micro_batch_size below {micro_batch_size}"] if micro_batch_size > 1 else []
     if not config.runtime.activation_checkpointing:
         options.append("set runtime.activation_checkpointing")
     if not options:
@@ -52,32 +46,50 @@ def advice_for_a_step(config: Config, micro_batch_size: int) -> str:
 
 
 def keep_freed_memory(sharded: bool = False) -> None:
-    """glibc hands large blocks back to the system, and each step then pays page faults to get them again.
+    """Stop glibc from handing large blocks back to the system, for which each step would pay page faults.
 
     A sharded run pays them: its gathered weights would leave holes in the heap that undo what sharding saves.
     """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**17 if sharded else 2**25)
+        ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-3, 2**17 if sharded else 2**25)  # M_MMAP_THRESHOLD
 
 
 def find_micro_batch_size(sequences: int, size: int, attempt: Callable[[int], None], device: torch.device) -> int:
-    """Try `size`, and then smaller ones, until `attempt` no longer runs out of memory."""
+    """Try `size`, and then smaller ones, until `attempt` no longer runs out of memory with `HEADROOM` held back."""
+    reserve = None
     while True:
         try:
-            _attempt_with_headroom(attempt, size, device)
-            return size
-        except RuntimeError as error:
-            if size == 1 or not is_out_of_memory(error):
+            if size > 1 and device.type == "cuda":
+                reserve = torch.empty(int(HEADROOM * total_memory(device)), dtype=torch.uint8, device=device)
+            attempt(size)
+            break
+        except torch.OutOfMemoryError:
+            if size == 1:
                 raise
         size = best_size_up_to(size * 3 // 4, sequences)
+        reserve = None
         gc.collect()  # the failed attempt's activations
         torch.cuda.empty_cache()
-
-
-def _attempt_with_headroom(attempt: Callable[[int], None], size: int, device: torch.device) -> None:
-    headroom = HEADROOM * total_memory(device) if device.type == "cuda" and size > 1 else 0
-    reserve = torch.empty(int(headroom), dtype=torch.uint8, device=device)
-    attempt(size)
     del reserve
+    if device.type == "cuda":
+        torch.cuda.empty_cache()  # NCCL allocates outside torch's cache
+        torch.cuda.reset_peak_memory_stats(device)
+    return size
+
+
+@contextmanager
+def undoing_changes(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> Iterator[None]:
+    """Afterwards, drop the gradients and restore the buffers. With an optimizer, also restore it and the weights."""
+    tensors = [*model.buffers(), *(model.parameters() if optimizer else [])]
+    copies = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+    state = copy.deepcopy(optimizer.state_dict()) if optimizer else {}
+    try:
+        yield
+    finally:
+        model.zero_grad()
+        # Fetched again, since a forward pass may have replaced a buffer.
+        for tensor, saved in zip([*model.buffers(), *model.parameters()], copies, strict=False):
+            tensor.detach().copy_(saved)
+        if optimizer:
+            optimizer.load_state_dict(state)

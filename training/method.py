@@ -1,35 +1,103 @@
-"""How a run learns: by predicting its data, or from rewards. The loop is the same for both."""
+"""How a run learns and is validated. The loop is the same for every method."""
 
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from config import UserError
+from launch.data import open_batches
+
+from data import Batch, BatchStream, Cursor, stream_metrics
 from launch import Plan, World
-from launch.plan import ModelArgument
-from training.evaluator import Evaluator
-from training.optimizer import OptimizerArgument
+from model import LanguageModel, Objective
+from model.interface import evaluating
+from model.sampling import continue_prompts
+from training.metrics import Metrics
+from training.sharding import root_gathered
 from training.step import TrainStep
-
-RewardArgument = Callable[[dict[str, Any], str], float] | None
-
-
-def with_reward(settings: dict[str, Any], reward: RewardArgument) -> dict[str, Any]:
-    """The settings record that a reward was given, so that the run cannot resume with the default one by mistake."""
-    if reward is None:
-        return settings
-    if not callable(reward) or settings.get("grpo") is None:
-        raise UserError('reward must be a function of a row and a reply, and the settings need a section "grpo": {}.')
-    return settings | {"grpo": settings["grpo"] | {"reward": "given to the Trainer"}}
+from training.validation import validate
 
 
-def build_method(
-    plan: Plan, world: World, model: ModelArgument, optimizer: OptimizerArgument, reward: RewardArgument
-) -> tuple[TrainStep, Evaluator]:
-    """The run's step, and its evaluator."""
-    if plan.config.grpo:
-        from finetuning.grpo.step import GrpoEvaluator, GrpoStep  # pretraining never imports it
+class Method:
+    """Learns by predicting the next token. An add-on's method is a subclass. All ranks make the same calls."""
 
-        grpo_step = GrpoStep(plan, world, model, optimizer, reward)
-        return grpo_step, GrpoEvaluator(plan, grpo_step)
-    train_step = TrainStep(plan, world, model, optimizer)
-    return train_step, Evaluator(plan, train_step)
+    objective_class = Objective
+    # TensorBoard opens on the group that sorts first, so these are written a second time under names that do.
+    overview = {
+        "train/loss": "Overview/1 training loss",
+        "validation/loss": "Overview/2 validation loss",
+        "speed/tokens_per_second": "Overview/3 tokens per second",
+        "train/lr": "Overview/4 learning rate",
+    }
+
+    def __init__(self, plan: Plan, world: World, train_step: TrainStep, reward: Any = None) -> None:
+        self.plan = plan
+        self.world = world
+        self.train_step = train_step
+        self.reward = reward  # the Trainer's argument, for a method that learns from one
+
+    def batches(self, cursors: Sequence[Cursor], step: int) -> BatchStream:
+        """Open the batches that follow `step`, each with the cursors after it."""
+        return open_batches(self.plan, self.world, cursors, step)
+
+    def forward_backward(self, batch: Batch, step: int) -> dict[str, Any]:
+        """Compute a step's gradients, and return its losses."""
+        return self.train_step.forward_backward(batch, step)
+
+    def update(self, lr_multiplier: float, weight_decay_multiplier: float) -> dict[str, Any]:
+        """Change the weights, and return what is logged of that."""
+        return self.train_step.update(lr_multiplier, weight_decay_multiplier)
+
+    def count_tokens(self, before: Sequence[Cursor], after: Sequence[Cursor]) -> int:
+        """Count the tokens of the step that has moved the data from one place to the other."""
+        return sum(new.tokens - old.tokens for old, new in zip(before, after, strict=True))
+
+    def data_metrics(self, cursors: Sequence[Cursor]) -> dict[str, float]:
+        """Return the `data/` metrics at this place in the data."""
+        return stream_metrics(self.plan.splits.train, cursors)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Inside, the model can be called directly, without dropout or gradients, even if it is sharded."""
+        objective = self.train_step.objective
+        with root_gathered(objective), evaluating(objective, self.plan.precision.for_scoring):
+            yield
+
+    def validate(self) -> dict[str, float]:
+        """Return the `validation/` metrics."""
+        plan = self.plan
+        objective = self.train_step.objective
+        shape = (self.train_step.micro_batch_size, plan.config.model.seq_len)
+        precision = plan.precision.for_scoring
+        with root_gathered(objective):
+            return validate(objective, plan.splits.validation, plan.tokenizer, shape, precision, self.world)
+
+    def samples(self) -> list[tuple[str, str]]:
+        """Return each sample prompt with what the model makes of it. A plain module has no samples."""
+        model = self.train_step.model
+        if not isinstance(model, LanguageModel):
+            return []
+        with self.evaluating():
+            return self.sample(model)
+
+    def sample(self, model: LanguageModel) -> list[tuple[str, str]]:
+        """Continue the prompts, always from the same seed, so that only the model differs."""
+        config = self.plan.config
+        settings = config.generation
+        if settings.seed is None:
+            settings = settings.model_copy(update={"seed": config.seed})
+        prompts = config.logging.sample_prompts
+        return list(zip(prompts, continue_prompts(model, self.plan.tokenizer, prompts, settings), strict=True))
+
+    def describe(self, metrics: Metrics, group: str) -> str:
+        """Put the metrics of the `group` "train" or "validation" into a few words."""
+        if group == "train":
+            is_estimate = self.plan.length.stage_at(metrics.step).softmax_sample
+            return f"loss {'about ' if is_estimate else ''}{metrics.loss:.3f}"
+        words = f"loss {metrics['validation/loss']:.4f}, perplexity {metrics['validation/perplexity']:,.1f}"
+        if "validation/bits_per_byte" in metrics:
+            words += f", {metrics['validation/bits_per_byte']:.4f} bits per byte"
+        return words
+
+    def summary(self) -> dict[str, str]:
+        """Return the lines that this method adds to the start-up summary, or replaces in it."""
+        return {}

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from data import Cursor
+from launch import Plan
 from launch.speed import measured_peak_flops, published_peak_flops
-from model import Precision
 from training.memory import memory_in_use
 
 
@@ -34,7 +34,7 @@ class Progress:
         return min(cursor.epochs for cursor in self.cursors)
 
     def to_json(self) -> dict[str, Any]:
-        """Everything but the cursors, which are stored with the data."""
+        """Return everything but the cursors, which are stored with the data."""
         return {key: value for key, value in vars(self).items() if key != "cursors"}
 
 
@@ -45,7 +45,8 @@ class Metrics(Mapping[str, Any]):
         self.entries = values
 
     def __getitem__(self, key: str) -> Any:
-        if isinstance(value := self.entries[key], Tensor):
+        value = self.entries[key]
+        if isinstance(value, Tensor):
             value = self.entries[key] = value.item()
         return value
 
@@ -73,21 +74,28 @@ class Metrics(Mapping[str, Any]):
 class Stopwatch:
     """Measures the speed, and the training time, which leaves out start-up, compiling, validation and saving."""
 
-    def __init__(self, precision: Precision, flops_per_token: int, ranks: int) -> None:
-        self.precision, self.flops_per_token, self.ranks = precision, flops_per_token, ranks
+    def __init__(self, plan: Plan, ranks: int) -> None:
+        self.plan = plan
+        self.precision = plan.precision
+        self.ranks = ranks
         self.start(Progress())
 
     def start(self, progress: Progress) -> None:
         """Go on from the time and the tokens of `progress`."""
         self._origin = time.perf_counter() - progress.train_seconds
-        self._lap_seconds, self._lap_tokens = progress.train_seconds, progress.tokens
+        self._begin_lap(progress.train_seconds, progress)
+
+    def _begin_lap(self, seconds: float, progress: Progress) -> None:
+        self._lap_seconds = seconds
+        self._lap_tokens = progress.tokens
         self._lap_wait = 0.0  # for data
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """The time inside does not count as training."""
         self.precision.synchronize()  # what is queued on the device is still training
-        origin, start = self._origin, time.perf_counter()
+        origin = self._origin
+        start = time.perf_counter()
         yield
         self._origin = origin + time.perf_counter() - start
 
@@ -99,14 +107,16 @@ class Stopwatch:
         self._lap_wait += time.perf_counter() - start
 
     def measure(self, progress: Progress, end_lap: bool) -> dict[str, float]:
-        """The `speed/` and `memory/` metrics. Ending a lap waits for the device."""
+        """Return the metrics of the speed, the FLOPs and the memory. Ending a lap waits for the device."""
         if end_lap:
             self.precision.synchronize()
         seconds = time.perf_counter() - self._origin
         lap_seconds = seconds - self._lap_seconds
         tokens_per_second = (progress.tokens - self._lap_tokens) / lap_seconds
-        flops_per_rank = tokens_per_second * self.flops_per_token / self.ranks
+        stage = self.plan.length.stage_at(progress.step)
+        flops_per_rank = tokens_per_second * self.plan.shape_flops[stage.seq_len, stage.softmax_sample] / self.ranks
         metrics = {
+            "train/flops": progress.tokens * self.plan.flops_per_token(progress.step),
             "speed/tokens_per_second": tokens_per_second,
             "speed/utilisation": flops_per_rank / measured_peak_flops(self.precision),
             "speed/data_wait_share": self._lap_wait / lap_seconds,
@@ -114,8 +124,9 @@ class Stopwatch:
             "speed/compile_seconds": progress.compile_seconds,
             "memory/bytes": memory_in_use(self.precision.device),
         }
-        if published_peak := published_peak_flops(self.precision):
+        published_peak = published_peak_flops(self.precision)
+        if published_peak:
             metrics["speed/mfu"] = flops_per_rank / published_peak
         if end_lap:
-            self._lap_seconds, self._lap_tokens, self._lap_wait = seconds, progress.tokens, 0.0
+            self._begin_lap(seconds, progress)
         return metrics

@@ -1,15 +1,17 @@
 """Muon (Jordan et al. 2024) for matrices and AdamW for the rest, as one optimizer that skips as one."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from checkpoint import local_part
+from checkpoint import is_sharded, local_part
 from training.sharding import on_whole_matrices
 
 STACK_ELEMENTS = {"cpu": 2**21, "other": 2**26}  # for each rank at once, which bounds the working memory
@@ -30,21 +32,20 @@ POLAR_EXPRESS = [  # Amsel et al. 2025, with the safety margin that modded-nanog
 class MuonAdamW(torch.optim.Optimizer):
     """Groups with a `momentum` get Muon, and groups with `betas` get AdamW.
 
-    A Muon group may be `refined`, and an AdamW group of matrices `orthogonal`. docs/optimizer.md explains both.
+    A Muon group may be `refined`, and an AdamW group of matrices `orthogonal`. docs/recipe.md explains both.
     """
 
     # GradScaler's protocol: a 1 in `found_inf` cancels the step on the device, so the host never waits.
     _step_supports_amp_scaling = True
     found_inf: Tensor | None = None
     iteration_dtype = torch.float32  # of the products that orthogonalise
+    replicas = 1  # the ranks under DDP, which share Muon's work
 
-    def __init__(self, groups: list[dict[str, Any]], mesh: Any = None) -> None:
+    def __init__(self, groups: list[dict[str, Any]]) -> None:
         super().__init__(groups, {"weight_decay": 0.0, "refined": False, "orthogonal": False})
-        self.mesh = mesh
-        # Made now, so that the search for a micro-batch and a resume both see the memory that a step needs.
         for group in self.param_groups:
+            moments = ("exp_avg", "exp_avg_sq") if "betas" in group else ("momentum",)
             for parameter in group["params"]:
-                moments = ("exp_avg", "exp_avg_sq") if "betas" in group else ("momentum",)
                 self.state[parameter] = {name: torch.zeros_like(parameter) for name in moments}
                 if "betas" in group:
                     self.state[parameter]["step"] = torch.zeros((), device=parameter.device)
@@ -52,100 +53,98 @@ class MuonAdamW(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         """Update the parameters that have a gradient, unless `found_inf` cancels the step."""
+        applies = torch.tensor(1.0) if self.found_inf is None else 1 - self.found_inf  # 1 or 0
         for group in self.param_groups:
             parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
             if group["orthogonal"]:
                 for parameter in parameters:
-                    self._orthogonal_adamw_step(group, parameter)
+                    self._orthogonal_adamw_step(group, parameter, applies)
             elif "betas" in group:
                 self._adamw_step(group, parameters)
             else:
-                for alike in self._stacks(parameters):
-                    self._muon_step(group, alike)
+                self._muon_step(group, parameters, applies)
 
     def _local(self, parameters: list[Tensor], key: str) -> list[Tensor]:
         return [local_part(self.state[parameter][key]) for parameter in parameters]
 
     def _adamw_step(self, group: dict[str, Any], parameters: list[Tensor]) -> None:
-        adamw(
-            [local_part(parameter) for parameter in parameters],
-            [local_part(parameter.grad) for parameter in parameters],
-            self._local(parameters, "exp_avg"),
-            self._local(parameters, "exp_avg_sq"),
-            [],
-            self._local(parameters, "step"),
-            fused=True,
-            found_inf=self.found_inf,
-            amsgrad=False,
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            lr=group["lr"],
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            maximize=False,
-        )
+        weights = [local_part(parameter) for parameter in parameters]
+        gradients = [local_part(parameter.grad) for parameter in parameters]
+        means, squares, steps = (self._local(parameters, key) for key in ("exp_avg", "exp_avg_sq", "step"))
+        beta1, beta2 = group["betas"]
+        settings = {"beta1": beta1, "beta2": beta2} | {key: group[key] for key in ("lr", "weight_decay", "eps")}
+        kernel: dict[str, Any] = {"fused": True, "found_inf": self.found_inf, "amsgrad": False, "maximize": False}
+        adamw(weights, gradients, means, squares, [], steps, **settings, **kernel)
 
-    def _stacks(self, parameters: list[Tensor]) -> Iterator[list[Tensor]]:
-        """Matrices of one shape, to go through the iteration as one batch."""
+    def _muon_step(self, group: dict[str, Any], parameters: list[Tensor], applies: Tensor) -> None:
+        """Under DDP every rank keeps the momentum, but only one updates a matrix, and sends it to the others."""
+        stacks = self._stacks(parameters)
+        rank = dist.get_rank() if self.replicas > 1 else 0
+        for index, stack in enumerate(stacks):
+            gradients = torch.stack([local_part(parameter.grad) for parameter in stack])  # (count, rows, columns)
+            gradients.nan_to_num_(0.0, 0.0, 0.0).mul_(applies)
+            momenta = self._local(stack, "momentum")
+            momentum = torch.stack(momenta).lerp_(gradients, applies * (1 - group["momentum"]))
+            torch._foreach_copy_(momenta, momentum.unbind())
+            if index % self.replicas == rank:
+                self._move_matrices(group, stack, gradients.lerp_(momentum, group["momentum"]), applies)  # Nesterov
+        if self.replicas > 1:
+            for index, stack in enumerate(stacks):
+                for parameter in stack:
+                    dist.broadcast(parameter, src=index % self.replicas)
+
+    def _stacks(self, parameters: list[Tensor]) -> list[list[Tensor]]:
+        """Sort the matrices into lists of one shape, each of which is orthogonalised as one batch."""
         by_shape = defaultdict(list)
         for parameter in parameters:
             by_shape[parameter.shape].append(parameter)
+        stacks = []
         for shape, alike in by_shape.items():
-            per_rank = max(1, STACK_ELEMENTS["cpu" if alike[0].is_cpu else "other"] // shape.numel())
-            count = per_rank * (self.mesh.size() if self.mesh else 1)
-            yield from (alike[start : start + count] for start in range(0, len(alike), count))
+            count = max(1, STACK_ELEMENTS["cpu" if alike[0].is_cpu else "other"] // shape.numel())
+            count = min(count, math.ceil(len(alike) / self.replicas))
+            if is_sharded(alike[0]):  # a rank holds only its part of each
+                count *= dist.get_world_size()
+            stacks += [alike[start : start + count] for start in range(0, len(alike), count)]
+        return stacks
 
-    def _on_whole(self, function: Callable[[Tensor, torch.dtype], Tensor], stack: Tensor, parameter: Tensor) -> Tensor:
-        return on_whole_matrices(lambda x: function(x, self.iteration_dtype), stack, parameter, self.mesh)
-
-    def _go(self, like: Tensor) -> Tensor:
-        """1, or 0 for a cancelled step, which then changes neither the state nor the weights."""
-        return like.new_ones(()) if self.found_inf is None else 1 - self.found_inf
-
-    def _muon_step(self, group: dict[str, Any], parameters: list[Tensor]) -> None:
-        weights, momenta = [local_part(parameter) for parameter in parameters], self._local(parameters, "momentum")
-        gradients = torch.stack([local_part(parameter.grad) for parameter in parameters])  # (count, rows, columns)
-        go = self._go(gradients)
-        gradients.nan_to_num_(0.0, 0.0, 0.0).mul_(go)
-        momentum = torch.stack(momenta).lerp_(gradients, go * (1 - group["momentum"]))
-        torch._foreach_copy_(momenta, momentum.unbind())
-        updates = gradients.lerp_(momentum, group["momentum"])  # Nesterov
+    def _move_matrices(self, group: dict[str, Any], stack: list[Tensor], updates: Tensor, applies: Tensor) -> None:
+        weights = [local_part(parameter) for parameter in stack]
+        lr = applies * group["lr"]  # with no factor for tall matrices, which made the race worse
         if group["refined"]:
-            updates = self._on_whole(lambda x, dtype: equalize_neurons(polar_express(x, dtype)), updates, parameters[0])
+            updates = on_whole_matrices(refine, updates, self.iteration_dtype, stack[0])
             # Cautious weight decay: only where the update already moves the weight toward zero.
             stacked = torch.stack(weights)
             updates = updates.addcmul(stacked, updates * stacked >= 0, value=group["weight_decay"])
         else:
-            updates = self._on_whole(orthogonalize, updates, parameters[0])
-            torch._foreach_mul_(weights, 1 - go * group["lr"] * group["weight_decay"])
-        updates = updates * (go * group["lr"])  # with no factor for tall matrices, which made the race worse
-        torch._foreach_sub_(weights, updates.unbind())
+            updates = on_whole_matrices(orthogonalize, updates, self.iteration_dtype, stack[0])
+            torch._foreach_mul_(weights, 1 - lr * group["weight_decay"])
+        torch._foreach_sub_(weights, (updates * lr).unbind())
 
-    def _orthogonal_adamw_step(self, group: dict[str, Any], parameter: Tensor) -> None:
-        """AdamW with one scale for each row, which is a token, and with the update orthogonalised at the same norm."""
-        weight, gradient = local_part(parameter), local_part(parameter.grad).nan_to_num(0.0, 0.0, 0.0)
+    def _orthogonal_adamw_step(self, group: dict[str, Any], parameter: Tensor, applies: Tensor) -> None:
+        """Take AdamW's step with one scale for each row, which is a token, and orthogonalise it at the same norm."""
+        weight = local_part(parameter)
+        gradient = local_part(parameter.grad).nan_to_num(0.0, 0.0, 0.0).mul_(applies)
         mean, square, step = (local_part(self.state[parameter][key]) for key in ("exp_avg", "exp_avg_sq", "step"))
-        go, (beta1, beta2) = self._go(gradient), group["betas"]
-        gradient.mul_(go)
-        mean.lerp_(gradient, go * (1 - beta1))
-        square.lerp_(gradient.square_(), go * (1 - beta2))
-        count = step.add_(go).clamp(min=1)
+        beta1, beta2 = group["betas"]
+        mean.lerp_(gradient, applies * (1 - beta1))
+        square.lerp_(gradient.square_(), applies * (1 - beta2))
+        count = step.add_(applies).clamp(min=1)
         scale = (square.mean(dim=1, keepdim=True) / (1 - beta2**count)).sqrt() + group["eps"]  # (rows, 1)
         update = mean / (scale * (1 - beta1**count))
-        update = self._on_whole(whiten, update[None], parameter)[0]
-        weight.sub_(update.add(weight, alpha=group["weight_decay"]).mul_(go * group["lr"]))
+        update = on_whole_matrices(whiten, update[None], self.iteration_dtype, parameter)[0]
+        weight.sub_(update.add(weight, alpha=group["weight_decay"]).mul_(applies * group["lr"]))
 
 
 # The functions below take and give (count, rows, columns), and iterate in `dtype`.
 
 
 def orthogonalize(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Newton-Schulz: move the singular values of each matrix close to 1."""
+    """Move the singular values of each matrix close to 1, by the Newton-Schulz iteration."""
     return _iterate(matrices, NEWTON_SCHULZ, dtype, margin=1.0)
 
 
 def polar_express(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """As `orthogonalize`, at the same cost, but it lifts smaller singular values and ends closer to 1."""
+    """Orthogonalise at the cost of Newton-Schulz, but lift smaller singular values, and end closer to 1."""
     return _iterate(matrices, POLAR_EXPRESS, dtype, margin=1.01)
 
 
@@ -154,8 +153,9 @@ def whiten(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     return polar_express(matrices, dtype) * (_norms(matrices) / min(matrices.shape[1:]) ** 0.5)
 
 
-def equalize_neurons(matrices: Tensor) -> Tensor:
-    """Give all rows of a tall matrix, or all columns of a wide one, the same length, and keep the matrix's norm."""
+def refine(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Orthogonalise, and then give the rows of a tall matrix, or the columns of a wide one, the same length."""
+    matrices = polar_express(matrices, dtype)
     across = 2 if matrices.size(1) >= matrices.size(2) else 1
     equal = matrices * (matrices.square().mean(dim=across, keepdim=True) + 1e-10).rsqrt()
     return equal.mul_(_norms(matrices) / (_norms(equal) + 1e-10))
@@ -166,9 +166,10 @@ def _norms(matrices: Tensor) -> Tensor:
 
 
 def _iterate(matrices: Tensor, coefficients: Coefficients, dtype: torch.dtype, margin: float) -> Tensor:
-    """The Gram matrix is that of the shorter side. Nothing is transposed, since a CPU is slow to copy that."""
+    """Iterate with the Gram matrix of the shorter side. Nothing is transposed, since a CPU is slow to copy that."""
     x = matrices / (_norms(matrices) * margin + 1e-7)  # no singular value is now above 1
-    tall, aspect = x.size(1) > x.size(2), max(x.shape[1:]) / min(x.shape[1:])
+    tall = x.size(1) > x.size(2)
+    aspect = max(x.shape[1:]) / min(x.shape[1:])
     if coefficients is POLAR_EXPRESS and aspect >= GRAM_ASPECT[dtype] and (x.is_cpu or dtype == torch.float32):
         return x @ _factor_from_gram(x.mT @ x).mT if tall else _factor_from_gram(x @ x.mT) @ x
     x = x.to(dtype) if dtype != torch.float32 else x
@@ -180,7 +181,7 @@ def _iterate(matrices: Tensor, coefficients: Coefficients, dtype: torch.dtype, m
 
 
 def _factor_from_gram(gram: Tensor) -> Tensor:
-    """All of Polar Express as one factor, so that two large products do the work of ten. It needs fp32's precision."""
+    """Return all of Polar Express as one factor, so that two large products do the work of ten. It needs fp32."""
     identity = torch.eye(gram.size(1), device=gram.device, dtype=gram.dtype)
     gram = gram + 1e-6 * identity  # rounding could make an eigenvalue negative, and that one would blow up
     factors: list[Tensor] = []

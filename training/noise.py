@@ -7,7 +7,7 @@ from data import Batch
 
 
 def with_noise(batch: Batch, fraction: float, vocab_size: int, seed: int, step: int) -> Batch:
-    """The batch with this fraction of its inputs replaced by random tokens. The targets stay as they are.
+    """Replace this fraction of the batch's inputs by random tokens. The targets stay as they are.
 
     `batch` is that of all ranks, so a sequence's noise does not depend on the rank or the micro-batch that gets it.
     """

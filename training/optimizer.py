@@ -2,36 +2,32 @@
 
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
 from config import Config, OptimizerConfig, UserError
-from finetuning.lora import stored_name
-from launch.recipe import OptimizerRule, adamw_defaults, muon_defaults
 from training.muon import MuonAdamW
 
 OptimizerArgument = Optimizer | Callable[[Iterable[Any]], Optimizer] | None
+ROLES = ("matrix", "head", "other", "embedding", "norm", "rows")
 
 
 def build_muon(model: nn.Module, settings: OptimizerConfig) -> Optimizer:
-    """Muon for the blocks' matrices, and AdamW at a learning rate of their own for each other kind of parameter."""
+    """Build Muon for the blocks' matrices, and AdamW at a learning rate of its own for each other role."""
     roles = parameters_by_role(model)
-    muon = {"lr": settings.lr, "momentum": settings.momentum, "weight_decay": settings.weight_decay}
     refined = settings.muon_update == "refined"
-    groups: list[dict[str, Any]] = [{"params": roles.pop("matrix"), **muon, "refined": refined}]
-    table_decay = (settings.weight_decay or 0.0) * settings.table_decay_multiple
-    for role, parameters in roles.items():
-        multiple = getattr(settings, "head_multiple" if role == "other" else f"{role}_multiple")
-        adamw = {"lr": settings.lr * multiple, "betas": settings.betas, "eps": 1e-10}
-        adamw["weight_decay"] = 0.0 if role == "norm" else table_decay / multiple
-        groups.append({"params": parameters, **adamw, "orthogonal": refined and role == "head"})
+    muon = {"lr": settings.lr, "momentum": settings.momentum, "weight_decay": settings.weight_decay}
+    groups: list[dict[str, Any]] = [{"params": roles["matrix"], **muon, "refined": refined}]
+    for role in ("head", "other", "embedding", "norm"):
+        adamw = {"betas": settings.betas, "eps": 1e-10, "orthogonal": refined and role == "head"}
+        groups.append({"params": roles[role], **adamw, **_rates(role, settings)})
     return MuonAdamW([group for group in groups if group["params"]])
 
 
 def build_adamw(model: nn.Module, settings: OptimizerConfig) -> Optimizer:
-    """AdamW at one learning rate, with weight decay on the matrices only."""
+    """Build AdamW at one learning rate, with weight decay on the matrices only."""
     roles = parameters_by_role(model)
     adamw = {"lr": settings.lr, "betas": settings.betas, "eps": 1e-10}
     matrices = roles["matrix"] + roles["head"] + roles["other"] + roles["embedding"]
@@ -42,39 +38,32 @@ def build_adamw(model: nn.Module, settings: OptimizerConfig) -> Optimizer:
     return MuonAdamW([group for group in groups if group["params"]])
 
 
-class OptimizerEntry(NamedTuple):
-    """How to build an optimizer, and the values of the `optimizer` settings that the user leaves unset."""
-
-    build: Callable[[nn.Module, OptimizerConfig], Optimizer]
-    defaults: OptimizerRule = adamw_defaults
-
-
 # What `optimizer.name` may be. A new optimizer needs only an entry here.
-OPTIMIZERS = {
-    "muon": OptimizerEntry(build_muon, muon_defaults),
-    "adamw": OptimizerEntry(build_adamw, adamw_defaults),
+OPTIMIZERS: dict[str, Callable[[nn.Module, OptimizerConfig], Optimizer]] = {
+    "muon": build_muon,
+    "adamw": build_adamw,
 }
 
 
-def optimizer_entry(config: Config) -> OptimizerEntry:
-    """The entry that the settings name. LoRA's thin matrices and GRPO's noisy gradients get AdamW in Muon's place."""
-    name = config.optimizer.name
-    if name not in OPTIMIZERS:
+def check_optimizer_name(config: Config) -> None:
+    """Refuse an `optimizer.name` that the table lacks."""
+    if config.optimizer.name not in OPTIMIZERS:
         raise UserError(
-            f"optimizer.name is {name!r}, but the optimizers are {', '.join(OPTIMIZERS)}. "
+            f"optimizer.name is {config.optimizer.name!r}, but the optimizers are {', '.join(OPTIMIZERS)}. "
             "To add one, see OPTIMIZERS in training/optimizer.py."
         )
-    return OPTIMIZERS["adamw" if (config.lora or config.grpo) and name == "muon" else name]
 
 
 def make_optimizer(model: nn.Module, given: OptimizerArgument, config: Config, lr_is_given: bool) -> Optimizer:
-    """The run's optimizer: the table's, or the one that was given to the `Trainer`.
+    """Return the optimizer that `optimizer.name` names, or the one that was given to the `Trainer`.
 
     A given optimizer keeps its own learning rates, unless the user has set `optimizer.lr`.
     """
-    trainable = {stored_name(name): each for name, each in model.named_parameters() if each.requires_grad}
+    check_optimizer_name(config)
+    by_rows = set(parameters_by_role(model)["rows"])
+    trainable = {name: each for name, each in model.named_parameters() if each.requires_grad and each not in by_rows}
     if given is None:
-        optimizer = optimizer_entry(config).build(model, config.optimizer)
+        optimizer = OPTIMIZERS[config.optimizer_name](model, config.optimizer)
     elif isinstance(given, Optimizer):
         optimizer = given
     elif "named_parameters" in inspect.signature(given).parameters:
@@ -82,10 +71,11 @@ def make_optimizer(model: nn.Module, given: OptimizerArgument, config: Config, l
     else:
         optimizer = given(list(trainable.values()))
 
-    names = {parameter: stored_name(name) for name, parameter in model.named_parameters()}
+    names = {parameter: name for name, parameter in model.named_parameters()}
     for group in optimizer.param_groups:
+        group["params"] = [parameter for parameter in group["params"] if parameter not in by_rows]
         # `param_names` and `initial_lr`, the schedule's peak, are torch's own keys.
-        group.setdefault("param_names", [names.get(parameter, "") for parameter in group["params"]])
+        group["param_names"] = [names.get(parameter, "") for parameter in group["params"]]
         group.setdefault("initial_lr", group["lr"])
         group.setdefault("initial_weight_decay", group.get("weight_decay", 0.0))
     if given is not None and lr_is_given:
@@ -93,45 +83,47 @@ def make_optimizer(model: nn.Module, given: OptimizerArgument, config: Config, l
         for group in optimizer.param_groups:
             group["initial_lr"] = group["initial_lr"] * factor
 
-    grouped = {name for group in optimizer.param_groups for name in group["param_names"]}
-    if given is None and (left_out := trainable.keys() - {stored_name(name) for name in grouped}):
-        raise UserError(
-            f"The optimizer {config.optimizer.name} has no group for {min(left_out)}, which would not train."
-        )
+    left_out = trainable.keys() - {name for group in optimizer.param_groups for name in group["param_names"]}
+    if given is None and left_out:
+        raise UserError(f"The optimizer {config.optimizer.name} has no group for {min(left_out)}.")
     return optimizer
 
 
+def make_row_optimizers(model: nn.Module, config: Config) -> list[Any]:
+    """Return a `RowAdam` for each table with the role `rows`. The run's optimizer leaves those alone."""
+    tables = [module for module in model.modules() if getattr(module, "optimizer_role", None) == "rows"]
+    if not tables:
+        return []
+    from training.rows import RowAdam  # the standard model has no such table
+
+    rates = _rates("embedding", config.optimizer)
+    return [RowAdam(table, **rates) for table in tables if parameters_by_role(table)["rows"]]
+
+
 def parameters_by_role(model: nn.Module) -> dict[str, list[nn.Parameter]]:
-    """The trainable parameters, sorted mostly by kind and not by name, so that new ones are sorted too.
+    """Sort the trainable parameters by the `optimizer_role` of their module, or else by their kind.
 
-    `matrix` is the 2-D weights inside the model, `norm` is all vectors and scalars, `embedding` is the input table, and
-    `head` is the output head. `other` gets the head's low learning rate: it is any table that may serve as the head,
-    and any parameter of more than two dimensions. A module can choose for its parameters, in `optimizer_role`.
+    `matrix` is the 2-D weights of layers, `norm` is vectors and scalars, and `embedding` and `head` are the input and
+    the output table. `other` gets the head's low rate: any further `nn.Embedding`, and weights of more dimensions.
     """
-    embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    tables = {table for module in embeddings for table in module.parameters(recurse=False)}
-    has_own_head = getattr(model, "head", None) is not None
-    roles: dict[str, list[nn.Parameter]] = {"matrix": [], "head": [], "other": [], "embedding": [], "norm": []}
-    chosen: dict[nn.Parameter, str] = {}
-    for module in model.modules():  # parents come first, so the innermost choice wins
-        if role := getattr(module, "optimizer_role", None):
-            if role not in roles:
-                raise UserError(f"{type(module).__name__}.optimizer_role is {role!r}, not one of {', '.join(roles)}.")
-            chosen |= dict.fromkeys(module.parameters(), role)
-
-    for name, parameter in model.named_parameters():
-        if not parameter.requires_grad:
-            continue
-        if parameter in chosen:
-            roles[chosen[parameter]].append(parameter)
-        elif parameter.ndim < 2:
-            roles["norm"].append(parameter)
-        elif parameter in tables and name == "embedding.weight" and has_own_head:
-            roles["embedding"].append(parameter)
-        elif parameter in tables or parameter.ndim > 2:
-            roles["other"].append(parameter)
-        elif name.endswith("head.weight"):
-            roles["head"].append(parameter)
-        else:
-            roles["matrix"].append(parameter)
+    declared: dict[nn.Parameter, str] = {}
+    for module in model.modules():  # parents come first, so the innermost role wins
+        role = getattr(module, "optimizer_role", "other" if isinstance(module, nn.Embedding) else None)
+        if role and role not in ROLES:
+            raise UserError(f"{type(module).__name__}.optimizer_role is {role!r}, not one of {', '.join(ROLES)}.")
+        if role:
+            declared |= dict.fromkeys(module.parameters(), role)
+    roles: dict[str, list[nn.Parameter]] = {role: [] for role in ROLES}
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            by_kind = {0: "norm", 1: "norm", 2: "matrix"}.get(parameter.ndim, "other")
+            roles[declared.get(parameter, by_kind)].append(parameter)
     return roles
+
+
+def _rates(role: str, settings: Any) -> dict[str, float]:
+    """Return the peak learning rate and weight decay of a role other than `matrix`."""
+    multiples = {"embedding": settings.embedding_multiple, "norm": settings.norm_multiple}
+    multiple = multiples.get(role, settings.head_multiple) or 1.0
+    decay = 0.0 if role == "norm" else settings.weight_decay * settings.table_decay_multiple / multiple
+    return {"lr": settings.lr * multiple, "weight_decay": decay}

@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 
 from checkpoint import RunFolder, write_checkpoint
-from interop.probe import custom_class
-from interop.transformers_model import ARCHITECTURE_FILE, TransformersModel
+from checkpoint.probe import custom_class
 from launch import Plan
+from model import LanguageModel
 from training.metrics import Progress
 from training.schedule import decay_starts
 from training.state import snapshot
@@ -26,26 +26,23 @@ WAIT_FOR_FAILING_RANKS = timedelta(seconds=30)
 class Saver:
     """Collects the reasons for a checkpoint, and writes one at a time."""
 
-    def __init__(self, folder: RunFolder, plan: Plan, train_step: TrainStep) -> None:
-        self.folder, self.plan, self.train_step = folder, plan, train_step
-        self.settings, self.world = plan.config.training, train_step.world
+    def __init__(self, folder: RunFolder, plan: Plan, train_step: TrainStep, probe: str) -> None:
+        self.folder = folder
+        self.plan = plan
+        self.train_step = train_step
+        self.probe = probe
+        self.settings = plan.config.training
+        self.world = train_step.world
+        self.known_checkpoints = folder.checkpoint_paths()
         self.saved_step = plan.start.checkpoint.step if plan.start.checkpoint and plan.start.resumed else None
+        self.reasons: set[str] = set()  # for a checkpoint that has not been written yet
         self._saved_at = time.monotonic()
-        self._reasons: set[str] = set()  # for a checkpoint that has not been written yet
-        self._thread = ThreadPoolExecutor(1, "save", initializer=_use_device, initargs=(train_step.precision.device,))
+        self._thread = ThreadPoolExecutor(1, "save", initializer=_use_device, initargs=(plan.precision.device,))
         self._writing: Future[Path] | None = None
         self._written: list[Path] = []
 
-    def request(self, reason: str) -> None:
-        """Make a checkpoint due."""
-        self._reasons.add(reason)
-
-    def is_due(self) -> bool:
-        """Whether there is a reason to save."""
-        return bool(self._reasons)
-
     def is_overdue(self) -> bool:
-        """Whether, by this rank's clock, the last checkpoint is older than `training.checkpoint_minutes`."""
+        """Say whether, by this rank's clock, the last checkpoint is older than `training.checkpoint_minutes`."""
         minutes = self.settings.checkpoint_minutes
         return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
 
@@ -53,37 +50,39 @@ class Saver:
         """Note the reasons for a checkpoint that this step has brought."""
         every = self.settings.checkpoint_every
         if every and after.step % every == 0:
-            self.request("interval")
+            self.reasons.add("interval")
         # Data that is smaller than a batch ends an epoch in every step, which is no reason to save.
         if int(after.epochs) > int(before.epochs) and after.epochs - before.epochs < 1:
-            self.request("epoch")
+            self.reasons.add("epoch")
         if self._milestones(after) > self._milestones(before) or after.fraction >= 1:
-            self.request("milestone")
+            self.reasons.add("milestone")
         if decay_starts(before.fraction, after.fraction, self.plan.config.optimizer):
-            self.request("before_decay")
+            self.reasons.add("before_decay")
 
     def save(self, progress: Progress, callback_states: dict[str, Any], wait: bool) -> None:
         """Write a checkpoint, unless this step has one. Under FSDP, all ranks must call this."""
         self.wait()
         if progress.step in (0, self.saved_step):
             return
-        plan, train_step = self.plan, self.train_step
-        labels, self._reasons = sorted(self._reasons & KEPT_FOR_GOOD), set()
-        self.saved_step, self._saved_at = progress.step, time.monotonic()
+        plan = self.plan
+        train_step = self.train_step
+        labels = sorted(self.reasons & KEPT_FOR_GOOD)
+        self.reasons = set()
+        self.saved_step = progress.step
+        self._saved_at = time.monotonic()
         if not (self.world.is_main or train_step.is_sharded):
             return
         tensors, step_state = snapshot(train_step)
         state = {
             "progress": progress.to_json(),
-            "total_steps": plan.length.steps,
             "data": [{"cursor": cursor.to_json()} for cursor in progress.cursors],
             "train_step": step_state,
             "callbacks": callback_states,
         }
         texts = plan.description.files() | plan.tokenizer.files()
-        texts |= {"state.json": json.dumps(state, indent=2), "probe.json": json.dumps(train_step.probe)}
-        if isinstance(train_step.model, TransformersModel):
-            texts[ARCHITECTURE_FILE] = json.dumps(train_step.model.architecture, indent=2)
+        texts |= {"state.json": json.dumps(state, indent=2), "probe.json": self.probe}
+        if isinstance(train_step.model, LanguageModel):
+            texts |= train_step.model.checkpoint_files()
         manifest = {
             "step": progress.step,
             "vocab_size": getattr(train_step.model, "vocab_size", plan.description.vocab_size),
@@ -100,18 +99,27 @@ class Saver:
     def wait(self) -> None:
         """Wait for the write in the background, and raise its error."""
         if self._writing:
-            writing, self._writing = self._writing, None
+            writing = self._writing
+            self._writing = None
             self._written.append(writing.result())
 
+    def finish(self) -> None:
+        """Wait for the last write, and note which checkpoints the folder then has."""
+        try:
+            self.wait()
+        finally:
+            self.known_checkpoints = self.folder.checkpoint_paths()
+
     def take_written(self) -> list[Path]:
-        """The checkpoints that have become whole since the last call."""
+        """Return the checkpoints that have become whole since the last call."""
         if self._writing and self._writing.done():
             self.wait()
-        written, self._written = self._written, []
+        written = self._written
+        self._written = []
         return written
 
     def can_save_after_error(self) -> bool:
-        """A sharded checkpoint needs every rank, and an error may have reached only this one."""
+        """Say whether all ranks of a sharded model are here to save, since an error may have reached only this one."""
         if not self.train_step.is_sharded:
             return True
         wait([self._writing] if self._writing else [])
@@ -121,10 +129,12 @@ class Saver:
             return False
         return True
 
-    def advice_after_divergence(self) -> str:
-        """What the user can do, which depends on whether there is a checkpoint to go back to."""
+    def remedy_for_divergence(self) -> str:
+        """Say what the user can do, which depends on whether there is a checkpoint to go back to."""
         self.wait()
         anomaly = "To look for the cause, set runtime.detect_anomaly."
+        if self.plan.precision.name == "fp16":
+            anomaly += " A model whose values are beyond fp16's range needs bf16 as its runtime.precision."
         if self.saved_step is None:
             return f"This run has no checkpoint yet. Start it again with a lower optimizer.lr. {anomaly}"
         return (

@@ -6,18 +6,18 @@ from config import OptimizerConfig
 
 
 def lr_multiplier(step: int, progress: float, config: OptimizerConfig) -> float:
-    """Linear warm-up, times the schedule. `step` counts from 1, and `progress` is that before the step."""
+    """Return the linear warm-up times the schedule. `step` counts from 1, and `progress` is that before the step."""
     warm_up = min(1.0, step / (config.warmup_steps or 1))
     return warm_up * _multiplier(config.schedule, progress, config)
 
 
 def weight_decay_multiplier(progress: float, config: OptimizerConfig) -> float:
-    """The weight decay's schedule, which has no warm-up."""
+    """Return the weight decay's schedule, which has no warm-up."""
     return _multiplier(config.weight_decay_schedule, progress, config)
 
 
 def decay_starts(before: float, after: float, config: OptimizerConfig) -> bool:
-    """Whether the step between these two points of the run is the last one at the peak learning rate."""
+    """Return whether the step between these two points of the run is the last one at the peak learning rate."""
     if config.schedule not in ("wsd", "step"):
         return False
     return _multiplier(config.schedule, before, config) == 1 and _multiplier(config.schedule, after, config) < 1
@@ -37,5 +37,5 @@ def _multiplier(schedule: str, progress: float, config: OptimizerConfig) -> floa
 
 
 def _towards_final(remaining: float, config: OptimizerConfig) -> float:
-    """1 while all of the decay remains, and the final value once none does."""
+    """Return 1 while all of the decay remains, and the final value once none does."""
     return 1.0 if remaining >= 1 else config.final_share + (1 - config.final_share) * remaining

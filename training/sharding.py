@@ -1,7 +1,7 @@
 """How ranks share a model: whole copies under DDP, or shards under FSDP2."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,80 +13,44 @@ from launch import World
 from model import Block, Objective, Precision
 
 
-def shard(objective: Objective, precision: Precision, world: World) -> None:
-    """Apply FSDP2, moving one block at a time to the device. The embeddings and the head belong to the root.
-
-    A block is gathered only while it runs, and on a GPU in the run's precision. Gradients are reduced in fp32.
-    """
+def distribute(objective: Objective, strategy: str, precision: Precision, world: World) -> nn.Module:
+    """Put the model on its device, and return the module whose backward pass averages the ranks' gradients."""
+    if world.size == 1:
+        return objective.to(precision.device)
+    # A table that is trained by rows stays whole on every rank, and `average_gradients` sends only those rows.
+    tables = [(name, each) for name, each in objective.named_modules() if getattr(each, "optimizer_role", "") == "rows"]
+    if strategy == "ddp":
+        ignored = [f"{name}.{key}" for name, table in tables for key in table.state_dict()]
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(objective, ignored)
+        return DistributedDataParallel(objective.to(precision.device), gradient_as_bucket_view=True)
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # slow to import
 
-    def scalars(module: nn.Module) -> set[nn.Parameter]:  # FSDP cannot shard them, so each rank keeps a copy
-        return {parameter for parameter in module.parameters() if parameter.ndim == 0}
-
+    whole = {parameter for parameter in objective.parameters() if parameter.ndim == 0}  # FSDP cannot shard a scalar
+    whole.update(parameter for _, table in tables for parameter in table.parameters())
     # Casting a block's inputs would round the rotary angles, and under fp16 the residual stream.
     policy = MixedPrecisionPolicy(precision.for_scoring.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    listed = getattr(objective.model, "blocks", None)  # a `GPT` may have blocks of any class
-    blocks = listed if isinstance(listed, nn.ModuleList) else [m for m in objective.modules() if isinstance(m, Block)]
-    for block in blocks:
-        block.to(precision.device)
-        fully_shard(block, mesh=world.mesh, mp_policy=policy, ignored_params=scalars(block))
-    objective.to(precision.device)
-    fully_shard(objective, mesh=world.mesh, ignored_params=scalars(objective))
-
-
-def average_unsharded(gradients: Sequence[Tensor], world: World) -> None:
-    """Average the gradients that FSDP leaves alone, which are those of scalar parameters."""
-    if scalars := [gradient for gradient in gradients if not is_sharded(gradient)]:
-        means = world.all_reduce_sum(torch.stack(scalars)) / world.size
-        torch._foreach_copy_(scalars, means.unbind())
-
-
-def gradient_norm(gradients: Sequence[Tensor], world: World) -> Tensor:
-    """The norm of all gradients together, whether they are whole or sharded. It is the same on every rank."""
-    whole = [gradient for gradient in gradients if not is_sharded(gradient)]
-    shards = [local_part(gradient) for gradient in gradients if is_sharded(gradient)]
-    if not shards:
-        return nn.utils.get_total_norm(whole)
-    squares = world.all_reduce_sum(nn.utils.get_total_norm(shards).square())
-    if whole:
-        squares += nn.utils.get_total_norm(whole).square()
-    return squares.sqrt()
-
-
-def on_whole_matrices(function: Callable[[Tensor], Tensor], stack: Tensor, parameter: Tensor, mesh: Any) -> Tensor:
-    """`function(stack)`, with the matrices dealt out to the ranks of `mesh`, if there is one.
-
-    `stack` holds matrices of the shape of `parameter`: whole under DDP, and some rows of each under FSDP.
-    """
-    if mesh is None:
-        return function(stack)
-    from torch.distributed.tensor import DTensor, Replicate, Shard  # slow to import
-
-    layout = [Shard(1) if is_sharded(parameter) else Replicate()]
-    whole = torch.empty(len(stack), *parameter.shape, device="meta")
-    spread = DTensor.from_local(stack, mesh, layout, shape=whole.shape, stride=whole.stride())
-    # Dealing out a lone matrix, such as the head, would save no time, and pad the exchange to a copy for each rank.
-    dealt = [Shard(0) if len(stack) > 1 else Replicate()]
-    mine = function(spread.redistribute(mesh, dealt).to_local()).contiguous()
-    done = DTensor.from_local(mine, mesh, dealt, shape=whole.shape, stride=whole.stride())
-    return done.redistribute(mesh, layout).to_local()
+    blocks = getattr(objective.model, "blocks", None)  # a `GPT` may have blocks of any class
+    if not isinstance(blocks, nn.ModuleList):
+        blocks = [module for module in objective.modules() if isinstance(module, Block)]
+    for block in blocks:  # one at a time, since the whole model may not fit on the device
+        fully_shard(block.to(precision.device), mesh=world.mesh, mp_policy=policy, ignored_params=whole)
+    root: Any = fully_shard(objective.to(precision.device), mesh=world.mesh, ignored_params=whole)
+    root._get_fsdp_state()._lazy_init()  # or else a block that is called first would take itself for the root
+    return objective
 
 
 @contextmanager
 def gradient_sync(module: Any, enabled: bool) -> Iterator[None]:
-    """Without `enabled`, a backward pass only adds to this rank's own gradients."""
-    if isinstance(module, DistributedDataParallel) and not enabled:
-        with module.no_sync():
-            yield
-        return
+    """Unless `enabled`, let a backward pass add only to this rank's own gradients."""
     if hasattr(module, "set_requires_gradient_sync"):
         module.set_requires_gradient_sync(enabled)
-    yield
+    with module.no_sync() if isinstance(module, DistributedDataParallel) and not enabled else nullcontext():
+        yield
 
 
 @contextmanager
 def root_gathered(objective: nn.Module) -> Iterator[None]:
-    """Lets a sharded model be called directly, as generation does. All ranks must make the same calls."""
+    """Let a sharded model be called directly, as generation does. All ranks must make the same calls."""
     sharded: list[Any] = [module for module in objective.modules() if hasattr(module, "unshard")]
     if sharded:
         sharded[0].unshard()
@@ -95,3 +59,45 @@ def root_gathered(objective: nn.Module) -> Iterator[None]:
     finally:
         for module in sharded:
             module.reshard()
+
+
+def local_values(gradient: Tensor) -> Tensor:
+    """Return the numbers that this rank holds of a whole, a sharded or a sparse gradient."""
+    return gradient._values() if gradient.is_sparse else local_part(gradient)
+
+
+def average_gradients(parameters: list[nn.Parameter], row_optimizers: list[Any], world: World) -> None:
+    """Average the gradients that `distribute` leaves out: those of a table's rows, and under FSDP those of scalars."""
+    if world.size == 1:
+        return
+    gradients = [local_values(each.table.weight.grad)[: each.row_count] for each in row_optimizers]
+    if any(map(is_sharded, parameters)):
+        gradients += [each.grad for each in parameters if each.ndim == 0 and each.grad is not None]
+    for gradient in gradients:
+        world.all_reduce_sum(gradient).div_(world.size)
+
+
+def gradient_norm(gradients: list[Tensor], world: World) -> Tensor:
+    """Return the norm of all gradients together. It is the same on every rank."""
+    whole = [local_values(gradient) for gradient in gradients if not is_sharded(gradient)]
+    shards = [local_values(gradient) for gradient in gradients if is_sharded(gradient)]
+    norm = nn.utils.get_total_norm(whole)
+    if not shards:
+        return norm
+    return (world.all_reduce_sum(nn.utils.get_total_norm(shards).square()) + norm.square()).sqrt()
+
+
+def on_whole_matrices(function: Callable[..., Tensor], stack: Tensor, dtype: torch.dtype, parameter: Any) -> Tensor:
+    """Return `function(stack, dtype)`, where the stack holds this rank's rows of matrices that are like `parameter`."""
+    if not is_sharded(parameter):
+        return function(stack, dtype)
+    from torch.distributed.tensor import DTensor, Replicate, Shard  # slow to import
+
+    mesh = parameter.device_mesh
+    whole = torch.empty(len(stack), *parameter.shape, device="meta")
+    by_rows = DTensor.from_local(stack, mesh, [Shard(1)], shape=whole.shape, stride=whole.stride())
+    # Dealing out a lone matrix, such as the head, would save no time, and pad the exchange to a copy for each rank.
+    by_matrices = [Shard(0) if len(stack) > 1 else Replicate()]
+    mine = function(by_rows.redistribute(mesh, by_matrices).to_local(), dtype).contiguous()
+    done = DTensor.from_local(mine, mesh, by_matrices, shape=whole.shape, stride=whole.stride())
+    return done.redistribute(mesh, [Shard(1)]).to_local()

@@ -2,234 +2,273 @@
 
 import math
 import time
-from collections.abc import Sequence
 from typing import Any
 
 import torch
+from model.sampled_softmax import Sample, draw_sample
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
-from checkpoint import is_sharded, local_part
-from data import Batch, Cursor
+from checkpoint import Stage, is_sharded
+from data import Batch
 from launch import Plan, World
-from launch.plan import ModelArgument
-from model import IGNORED, Objective, Precision, has_bf16_units
+from model import IGNORED, Objective, has_bf16_units
+from model.precision import attention_for
 from training.averaging import WeightAverage
-from training.building import build_objective, named_parameters
 from training.compiling import Compiler
-from training.memory import find_micro_batch_size, keep_freed_memory
+from training.memory import find_micro_batch_size, keep_freed_memory, undoing_changes
 from training.muon import MuonAdamW
 from training.noise import with_noise
-from training.optimizer import OptimizerArgument, make_optimizer
-from training.sharding import average_unsharded, gradient_norm, gradient_sync
+from training.optimizer import OptimizerArgument, make_optimizer, make_row_optimizers
+from training.sharding import average_gradients, distribute, gradient_norm, gradient_sync, local_values
 
-INITIAL_SCALE, GROWTH_INTERVAL = 65536.0, 2000  # of the loss scale
+LEAST_LOSS_SCALE = 1.0  # below it, most of an fp16 gradient would round to 0
 
 
 class TrainStep:
-    """The model's objective and optimizer, and the two halves of a step: `forward_backward`, then `update`."""
+    """A model on its device with its optimizer, and the two halves of a step: `forward_backward`, then `update`."""
 
-    objective_class = Objective
-
-    def __init__(self, plan: Plan, world: World, model: ModelArgument, optimizer: OptimizerArgument) -> None:
-        self.config, self.precision, self.world = plan.config, plan.precision, world
-        device, execution = plan.precision.device, plan.execution
-        self.objective, self.probe = build_objective(plan, model, world, self.objective_class)
-        self.model, self.vocab_size = self.objective.model, plan.tokenizer.vocab_size
-        self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+    def __init__(
+        self,
+        plan: Plan,
+        world: World,
+        model: nn.Module,
+        optimizer: OptimizerArgument,
+        objective_class: type[Objective] = Objective,
+    ) -> None:
+        self.plan = plan
+        self.config = plan.config
+        self.precision = plan.precision
+        self.world = world
+        self.model = model
+        device = plan.precision.device
+        self.objective = objective_class(model, settings=self.config.training).train()
+        self._distributed = distribute(self.objective, self.config.runtime.strategy, plan.precision, world)
+        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.is_sharded = any(map(is_sharded, self.parameters))
 
-        self.optimizer = make_optimizer(self.model, optimizer, self.config, plan.description.lr_is_given)
+        self.optimizer = make_optimizer(model, optimizer, self.config, plan.description.lr_is_given)
+        self.row_optimizers = make_row_optimizers(model, self.config)
         if isinstance(self.optimizer, MuonAdamW):
             in_bf16 = plan.precision.name == "bf16" if device.type == "cpu" else has_bf16_units(device)
             self.optimizer.iteration_dtype = torch.bfloat16 if in_bf16 else torch.float32
-            self.optimizer.mesh = world.mesh
         self.initial_groups = [dict(group) for group in self.optimizer.param_groups]
-        self.average = WeightAverage(named_parameters(self.model), self.config.training.average_share)
-        self.loss_scale = LossScale(plan.precision)
+        self.average = WeightAverage(model, self.config.training.average_share)
+        self.scaler = torch.amp.GradScaler(device.type, enabled=plan.precision.name == "fp16")
+        # The scaler finds gradients through optimizers. It needs all of them, and the sharded ones on their own.
+        shards = [parameter for parameter in self.parameters if is_sharded(parameter)]
+        whole = [parameter for parameter in self.parameters if not is_sharded(parameter)]
+        self._scaled = [Optimizer(parameters, {}) for parameters in (shards, whole) if parameters]
+        self._one = torch.ones((), device=device)
         self.skipped_steps = torch.zeros((), device=device)
         self.skipped_in_a_row = torch.zeros((), device=device)
 
-        is_required = self.config.runtime.compile is True
-        self.compiler = Compiler(self.objective, device, execution.compiles, execution.compile_reason, is_required)
-        self.rank_batch_size = math.ceil(self.config.batch_sequences / world.size)
-        self.micro_batch_size = execution.micro_batch_size
+        self.compiler = Compiler(self.objective, plan)
+        self.micro_batch_size = plan.execution.micro_batch_size  # in sequences of `model.seq_len`
         self._is_warm = False
-        self._module: nn.Module = self.objective
-        if world.size > 1 and not self.is_sharded:
-            self._module = DistributedDataParallel(self.objective, gradient_as_bucket_view=True)
-
-    @property
-    def grad_accum_steps(self) -> int:
-        """How many micro-batches each rank runs for one step."""
-        return math.ceil(self.rank_batch_size / self.micro_batch_size)
 
     def forward_backward(self, batch: Batch, step: int = 0) -> dict[str, Any]:
-        """Compute the gradients for `batch`, which is that of all ranks. Returns the losses, still on the device.
+        """Compute the gradients for `batch`, which is that of all ranks. Return the losses, still on the device.
 
-        Every target of the whole batch weighs the same, however the sequences are dealt out. `step` seeds the noise.
+        Every target of the whole batch weighs the same, however the sequences are dealt out.
         """
-        self._zero_grad()
-        batch = with_noise(batch, self.config.training.input_noise, self.vocab_size, self.config.seed, step)
+        micro_batches, sample = self._prepare(batch, self.plan.length.stage_at(step), step)
         target_count = max(1, int((batch.targets != IGNORED).sum()))
-        scale = self.loss_scale.value * (self.world.size / target_count)  # ranks average gradients, and we want the sum
+        # The ranks average their gradients, and we want their sum.
+        scale = self.scaler.scale(self._one * (self.world.size / target_count))
         sums: dict[str, Tensor] = {}
-        with self.compiler.active(), torch.autograd.set_detect_anomaly(self.config.runtime.detect_anomaly):
-            for index, micro_batch in enumerate(self._micro_batches(batch)):
-                with gradient_sync(self._module, enabled=index == self.grad_accum_steps - 1):
-                    self._accumulate(self._module, micro_batch, scale)
-                for name, value in self.objective.sums.items():
-                    sums[name] = sums[name] + value if name in sums else value
+        for micro_batch in micro_batches:
+            with gradient_sync(self._distributed, enabled=micro_batch is micro_batches[-1]):
+                self._accumulate(self._distributed, micro_batch, scale, sample)
+            for name, value in self.objective.sums.items():
+                sums[name] = sums[name] + value if name in sums else value
+        average_gradients(self.parameters, self.row_optimizers, self.world)
         means = self.world.all_reduce_sum(torch.stack(list(sums.values()))) / target_count
         return {f"train/{name}": mean for name, mean in zip(sums, means, strict=True)}
 
     def update(self, lr_multiplier: float, weight_decay_multiplier: float) -> dict[str, Any]:
         """Unscale and clip the gradients, and step the optimizer at these fractions of its peak values."""
-        self.set_schedule(lr_multiplier, weight_decay_multiplier)
+        metrics = self.skip_update(lr_multiplier, weight_decay_multiplier)
+        for parameters in self._scaled:
+            self.scaler.unscale_(parameters)
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
-        if self.is_sharded:
-            average_unsharded(gradients, self.world)
-        loss_scale, limit = self.loss_scale.value, self.config.optimizer.max_grad_norm
-        norm = gradient_norm(gradients, self.world) / loss_scale
-        if limit or self.loss_scale.enabled:
-            clip = (limit / (norm + 1e-6)).clamp(max=1.0) if limit else 1.0
-            torch._foreach_mul_([local_part(gradient) for gradient in gradients], clip / loss_scale)
+        norm = gradient_norm(gradients, self.world)
+        limit = self.config.optimizer.max_grad_norm
+        if limit:
+            torch._foreach_mul_([local_values(each) for each in gradients], (limit / (norm + 1e-6)).clamp(max=1.0))
 
-        # All ranks see the same norm, so all skip a step with a non-finite gradient together, in every precision.
+        # The norm decides, in every precision, so that all ranks and all optimizers skip a step together.
         overflow = (~norm.isfinite()).float()
-        if _skips_on_device(self.optimizer, self.precision.device):
-            self.optimizer.found_inf = overflow  # type: ignore[attr-defined]
-            self.optimizer.step()
-        elif not overflow.item():
-            self.optimizer.step()
-        self.loss_scale.update(overflow)
+        for optimizer in (self.optimizer, *self.row_optimizers):
+            self._step(optimizer, overflow)
+        if self.scaler.is_enabled():
+            self.scaler.update()
+            self.scaler.update(new_scale=self.scaler.scale(self._one).clamp(min=LEAST_LOSS_SCALE))
         self.skipped_steps = self.skipped_steps + overflow
         self.skipped_in_a_row = (self.skipped_in_a_row + 1) * overflow
-        return self.update_metrics(norm, loss_scale)
+        return metrics | {"train/grad_norm": norm, "train/skipped_steps": self.skipped_steps}
 
-    def set_schedule(self, lr_multiplier: float, weight_decay_multiplier: float) -> None:
-        """Set each group's learning rate and weight decay to these fractions of their peaks."""
-        for group in self.optimizer.param_groups:
-            group["lr"] = group["initial_lr"] * lr_multiplier
-            if "weight_decay" in group:
-                group["weight_decay"] = group["initial_weight_decay"] * weight_decay_multiplier
-
-    def update_metrics(self, norm: Tensor, loss_scale: Tensor) -> dict[str, Any]:
-        """What is logged of an update."""
+    def skip_update(self, lr_multiplier: float, weight_decay_multiplier: float) -> dict[str, Any]:
+        """Move the schedules on, and return the metrics of a step that changes no weight."""
+        for optimizer in (self.optimizer, *self.row_optimizers):
+            for group in optimizer.param_groups:
+                group["lr"] = group["initial_lr"] * lr_multiplier
+                if "weight_decay" in group:
+                    group["weight_decay"] = group["initial_weight_decay"] * weight_decay_multiplier
         first_group = self.optimizer.param_groups[0]
-        return {
-            "train/lr": first_group["lr"],
-            "train/weight_decay": first_group.get("weight_decay", 0.0),
-            "train/grad_norm": norm,
-            "train/loss_scale": loss_scale,
-            "train/skipped_steps": self.skipped_steps,
-        }
+        metrics = {"train/lr": first_group["lr"], "train/grad_norm": 0.0, "train/skipped_steps": self.skipped_steps}
+        if first_group["initial_weight_decay"] and self.config.optimizer.weight_decay_schedule != "constant":
+            metrics["train/weight_decay"] = first_group["weight_decay"]
+        if self.scaler.is_enabled():
+            metrics["train/loss_scale"] = self.scaler.scale(self._one)
+        return metrics
 
-    def count_tokens(self, before: Sequence[Cursor], after: Sequence[Cursor]) -> int:
-        """The tokens of the step that has moved the data from one place to the other."""
-        return sum(new.tokens - old.tokens for old, new in zip(before, after, strict=True))
+    def failure(self) -> str | None:
+        """Return why the run must stop although its weights are sound, if it must. This waits for the device."""
+        if not (self.scaler.is_enabled() and self.scaler.get_scale() == LEAST_LOSS_SCALE):
+            return None
+        setting = "runtime.cpu_precision" if self.precision.device.type == "cpu" else "runtime.precision"
+        return (
+            "Overflows have taken fp16's loss scale down to 1, where small gradients round to 0. "
+            f"Set {setting} to bf16, or to fp32 on a card without bf16, and the run goes on from its checkpoint."
+        )
 
     def warm_up(self) -> float:
-        """Compile, and on CUDA find the micro-batch size that fits. Returns the seconds spent on compiling."""
+        """Compile each stage's shape, and on CUDA find the micro-batch that fits. Return the seconds of compiling."""
         if self._is_warm:
             return 0.0
-        start, device = time.perf_counter(), self.precision.device
+        start = time.perf_counter()
+        device = self.precision.device
         if device.type == "cpu":
             keep_freed_memory(self.is_sharded)
         # Sharded ranks go by the estimate alone: one that ran out of memory would leave the others in a collective.
         if device.type == "cuda" and self.config.training.micro_batch_size is None and not self.is_sharded:
-            fitting = find_micro_batch_size(self.rank_batch_size, self.micro_batch_size, self._compile_for, device)
-            self.micro_batch_size = self.world.all_reduce_min(fitting)
-            torch.cuda.reset_peak_memory_stats(device)  # the search held a reserve, and tried larger sizes
-            if self.micro_batch_size != fitting:
-                self._compile_for(self.micro_batch_size)
+            self.search_micro_batch_size()
         elif self.compiler.enabled:
-            self._compile_for(self.micro_batch_size)
+            self._try_size(self.micro_batch_size, with_update=False)
+        if isinstance(self.optimizer, MuonAdamW) and not self.is_sharded:
+            self.optimizer.replicas = self.world.size  # only now, since each rank has searched on its own
         self._is_warm = True
         self.precision.synchronize()
         return time.perf_counter() - start if self.compiler.enabled else 0.0
 
-    def rehearse(self, count: int) -> None:
-        """Take steps on random tokens, to be timed. They spoil the weights."""
+    def search_micro_batch_size(self) -> None:
+        """Lower `micro_batch_size` until a whole step fits on every rank."""
+        sequences = math.ceil(self.config.batch_sequences / self.world.size)
+        fitting = find_micro_batch_size(sequences, self.micro_batch_size, self._try_size, self.precision.device)
+        self.micro_batch_size = self.world.all_reduce_min(fitting)
+        if self.micro_batch_size != fitting:
+            self._try_size(self.micro_batch_size, with_update=False)
+
+    def time_steps(self, seconds: float) -> float:
+        """Train on random tokens for about so long, which spoils the weights. Return the run's mean seconds a token."""
         self.warm_up()
-        tokens = torch.randint(16, (self.config.training.batch_size, self.config.model.seq_len))
-        positions = torch.arange(tokens.size(1)).expand_as(tokens) if self.config.data.isolates_documents else None
+        length = self.plan.length
+        stage_tokens = length.stage_tokens(length.steps)
+        seconds_per_token = 0.0
+        for stage, tokens in zip(length.stages, stage_tokens, strict=True):
+            share = tokens / sum(stage_tokens)
+            step_seconds = self._time_stage(stage, count=1)
+            if step_seconds < seconds:  # or else what only a first step does hardly counts
+                step_seconds = self._time_stage(stage, count=max(2, round(share * seconds / step_seconds)))
+            seconds_per_token += share * step_seconds / (stage.batch_size * length.sequence_tokens)
+        return seconds_per_token
+
+    def _time_stage(self, stage: Stage, count: int) -> float:
+        """Return the seconds a step, by the first rank's clock."""
+        batch = self._random_batch(stage)
+        start = time.perf_counter()
         for _ in range(count):
-            self.forward_backward(Batch(tokens, tokens.roll(-1, dims=1), positions))
+            self.forward_backward(batch, stage.first_step)
             self.update(lr_multiplier=0.01, weight_decay_multiplier=1.0)
         self.precision.synchronize()
+        return self.world.on_main(lambda: (time.perf_counter() - start) / count)
 
-    def _compile_for(self, micro_batch_size: int) -> None:
-        self.compiler.compile(lambda: self._dummy_step(micro_batch_size))
+    def _try_size(self, micro_batch_size: int, with_update: bool = True) -> None:
+        """Compile and run each stage at this micro-batch size, and leave no trace of it."""
+        self.micro_batch_size = micro_batch_size
+        skips_on_device = _skips_on_device(self.optimizer, self.precision.device)
+        # Most optimizers allocate their state in their first step, and cannot cancel it.
+        takes_real_step = with_update and not skips_on_device and not self.optimizer.state
 
-    def _dummy_step(self, micro_batch_size: int) -> None:
-        """Forward and backward on blank sequences, which leave no trace."""
-        blank = torch.zeros(micro_batch_size, self.config.model.seq_len, dtype=torch.long)
-        batch = Batch(blank, blank.clone(), blank.clone() if self.config.data.isolates_documents else None)
-        buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
-        # On a GPU, the second time starts with gradients in memory, as most micro-batches do.
-        repeats = 2 if self.precision.device.type == "cuda" else 1
-        try:
-            with self.compiler.active():
-                for _ in range(repeats):
-                    self._accumulate(self.objective, batch, torch.ones((), device=self.precision.device))
-        finally:
-            self._zero_grad()
-            for name, buffer in self.model.named_buffers():
-                buffer.copy_(buffers[name])
+        def run_stages() -> None:
+            for stage in self.plan.length.stages:
+                micro_batches, sample = self._prepare(self._random_batch(stage), stage, step=0)
+                self._accumulate(self.objective, micro_batches[0], self._one * 0, sample)
+                if with_update:
+                    self._step(self.optimizer, overflow=self._one * (not takes_real_step))
+                    for optimizer in self.row_optimizers:
+                        self._step(optimizer, overflow=self._one)
+                    # Most micro-batches start with gradients in memory.
+                    self._accumulate(self.objective, micro_batches[0], self._one * 0, sample)
 
-    def _zero_grad(self) -> None:
+        with undoing_changes(self.model, self.optimizer if takes_real_step else None):
+            self.compiler.compile(run_stages)
+
+    def _random_batch(self, stage: Stage) -> Batch:
+        rows = stage.batch_size * self.config.batch_sequences // self.config.training.batch_size
+        generator = torch.Generator().manual_seed(0)  # all ranks must have the same batch
+        tokens = torch.randint(self.plan.tokenizer.vocab_size, (rows, self.config.model.seq_len), generator=generator)
+        positions = torch.arange(tokens.size(1)).repeat(rows, 1) if self.config.data.isolates_documents else None
+        return Batch(tokens, tokens.roll(-1, dims=1), positions)
+
+    def _prepare(self, batch: Batch, stage: Stage, step: int) -> tuple[list[Batch], Sample | None]:
+        """Zero the gradients, and return this rank's micro-batches and the step's sample of the vocabulary."""
+        config = self.config
+        batch = with_noise(batch, config.training.input_noise, self.plan.tokenizer.vocab_size, config.seed, step)
+        cuts = config.model.seq_len // stage.seq_len
+        batch = _cut_rows(batch, cuts)
         self.optimizer.zero_grad()
-        for parameter in self.parameters:  # a user's optimizer may leave some out, and they count in the norm
-            parameter.grad = None
+        self.model.zero_grad()  # a user's optimizer may leave parameters out, and they count in the norm
+        for optimizer in self.row_optimizers:
+            optimizer.select_rows(batch)
+        sample = None
+        if stage.softmax_sample:
+            sample = draw_sample(
+                batch.targets, self.plan.description.vocab_size, stage.softmax_sample, config.seed, step
+            )
+            sample = sample.to(self.precision.device)
+        return _deal_out(batch, self.micro_batch_size * cuts, self.world), sample
 
-    def _micro_batches(self, batch: Batch) -> list[Batch]:
-        """This rank's part of the batch. The last micro-batch is padded, so that nothing is compiled again."""
-        size, world = self.micro_batch_size, self.world
-        start = len(batch.tokens) * world.rank // world.size
-        end = len(batch.tokens) * (world.rank + 1) // world.size
-        starts = [start + index * size for index in range(self.grad_accum_steps)]
-        return [batch.rows(first, max(0, min(size, end - first)), size) for first in starts]
-
-    def _accumulate(self, module: nn.Module, batch: Batch, scale: Tensor) -> None:
+    def _accumulate(self, module: nn.Module, batch: Batch, scale: Tensor, sample: Sample | None) -> None:
         batch = batch.to(self.precision.device)
-        with self.precision.autocast():
-            summed_loss = module(batch.tokens, batch.targets, batch.positions, scale)
-        (summed_loss * scale).backward()
+        is_planned = any(batch.tokens.size(1) == stage.seq_len for stage in self.plan.length.stages)
+        fixed_lengths = is_planned and not getattr(self.model, "lengths_vary", False)
+        detect_anomaly = torch.autograd.set_detect_anomaly(self.config.runtime.detect_anomaly)
+        with detect_anomaly, self.compiler.active(), attention_for(fixed_lengths):  # also for a recomputed block
+            with self.precision.autocast(fixed_lengths):
+                summed_loss = module(batch.tokens, batch.targets, batch.positions, scale, sample)
+            (summed_loss * scale).backward()
         self.objective.reset_auxiliaries(None)
 
-
-class LossScale:
-    """The rule of `torch.amp.GradScaler`: halve after an overflow, and double after many steps without one.
-
-    GradScaler would read every gradient once more to find an overflow, which the gradient norm has already shown.
-    In bf16 and fp32, the scale is always 1.
-    """
-
-    def __init__(self, precision: Precision) -> None:
-        self.enabled = precision.name == "fp16"
-        self.value = torch.full((), INITIAL_SCALE if self.enabled else 1.0, device=precision.device)
-        self.good_steps = torch.zeros((), device=precision.device)
-
-    def update(self, overflow: Tensor) -> None:
-        """`overflow` is 1 if this step's gradient was not finite, and otherwise 0."""
-        if self.enabled:
-            good_steps = (self.good_steps + 1) * (1 - overflow)
-            grows = good_steps >= GROWTH_INTERVAL
-            self.value = self.value * torch.where(grows, 2.0, 1 - overflow / 2)
-            self.good_steps = torch.where(grows, 0.0, good_steps)
-
-    def state_dict(self) -> dict[str, Any]:
-        """The state under GradScaler's names, or nothing where no scale is used."""
-        return {"scale": self.value.item(), "_growth_tracker": int(self.good_steps)} if self.enabled else {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The precision may have changed since the state was saved, and then the scale starts afresh."""
-        if self.enabled and state:
-            self.value = torch.full_like(self.value, state["scale"])
-            self.good_steps = torch.full_like(self.good_steps, state["_growth_tracker"])
+    def _step(self, optimizer: Optimizer, overflow: Tensor) -> None:
+        if _skips_on_device(optimizer, self.precision.device):
+            optimizer.found_inf = overflow  # type: ignore[attr-defined]
+            optimizer.step()
+        elif not overflow.item():
+            optimizer.step()
 
 
-def _skips_on_device(optimizer: torch.optim.Optimizer, device: torch.device) -> bool:
-    """Whether the optimizer obeys `found_inf`, as fused ones do. On MPS, fused AdamW ignores it before torch 2.13."""
+def _skips_on_device(optimizer: Optimizer, device: torch.device) -> bool:
+    """Return whether the optimizer obeys `found_inf`, as fused ones do. On MPS they ignore it before torch 2.13."""
     return getattr(optimizer, "_step_supports_amp_scaling", False) and device.type != "mps"
+
+
+def _cut_rows(batch: Batch, cuts: int) -> Batch:
+    """Cut each row into so many shorter ones."""
+    length = batch.tokens.size(1) // cuts
+    positions = batch.positions
+    if positions is not None:
+        positions = positions.reshape(-1, length).minimum(torch.arange(length))
+    return Batch(batch.tokens.reshape(-1, length), batch.targets.reshape(-1, length), positions)
+
+
+def _deal_out(batch: Batch, most_rows: int, world: World) -> list[Batch]:
+    """Return this rank's micro-batches. They are padded to the same shape and number on every rank."""
+    rows = len(batch.tokens)
+    count = math.ceil(rows / world.size / most_rows)
+    size = math.ceil(rows / world.size / count)
+    start = rows * world.rank // world.size
+    end = rows * (world.rank + 1) // world.size
+    firsts = range(start, start + count * size, size)
+    return [batch.rows(first, max(0, min(size, end - first)), size) for first in firsts]

@@ -24,8 +24,8 @@ def test_the_last_the_best_and_the_milestones_are_kept(configure):
     every_step = {"training__checkpoint_every": 1, "training__keep_last": 2, "optimizer__schedule": "constant"}
     config = configure(training__max_steps=10, training__validate_every=1, **every_step)
     trainer = Trainer(config)
-    validate = trainer.evaluator.validate
-    trainer.evaluator.validate = lambda: validate() | {"validation/loss": abs(trainer.step - 8)}
+    validate = trainer.method.validate
+    trainer.method.validate = lambda: validate() | {"validation/loss": abs(trainer.step - 8)}
     trainer.fit()
     assert saved_steps(config) == [8, 9, 10]
     train_model(config := configure("percent", training__checkpoint_percent=25, **every_step))

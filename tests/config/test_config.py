@@ -6,7 +6,7 @@ from fixtures import ROOT
 
 from config import UserError, get_config
 from config.loading import PRESETS
-from config.reference import settings_page
+from tools.settings_page import settings_page
 from model import build_model
 
 
@@ -56,7 +56,7 @@ def test_a_new_length_replaces_the_old_one():
     assert (training.max_steps, training.max_tokens) == (5, None)
 
 
-def test_a_flat_file_gets_the_old_recipe(tmp_path, capsys):
+def test_a_flat_file_gets_the_old_recipe(tmp_path):
     flat = {"N": 3, "lr": 1e-4, "train": "a", "test": "b", "model_folder": "w", "model_basename": "m", "preload": None}
     (tmp_path / "old.json").write_text(json.dumps(flat))
     config = get_config(tmp_path / "old.json")
@@ -69,7 +69,7 @@ def test_a_flat_file_gets_the_old_recipe(tmp_path, capsys):
         (0.9, 0.95),
     )
     assert config.training.label_smoothing == 0.05
-    assert "model_basename" in capsys.readouterr().err
+    assert (config.training.stages, config.training.softmax_sample, config.runtime.precision) == ([], 0, "fp16")
 
 
 def test_flat_keys_beside_sections_keep_our_recipe_and_may_not_conflict():
@@ -101,3 +101,28 @@ def test_presets_have_their_stated_sizes():
 
 def test_the_settings_page_is_current():
     assert (ROOT / "docs/settings.md").read_text() == settings_page() + "\n", "run: make docs"
+
+
+def test_an_object_merges_into_its_section_but_replaces_a_source():
+    config = get_config("openweb", ['model={"n_layers": 2}', 'training={"max_steps": 3}', 'data.train={"inline": "a"}'])
+    assert (config.model.n_layers, config.model.d_model) == (2, 768)
+    assert (config.training.max_steps, config.training.max_tokens, config.training.batch_size) == (3, None, 256)
+    sets = get_config({"data": {"train": "a", "validation": {"x": "x"}}}, ['data.validation={"y": "y"}'])
+    assert sets.data.validation == {"y": "y"}
+
+
+@pytest.mark.parametrize("depth", [30, 900, 100_000])
+def test_deep_nesting_is_refused_with_the_limit(tmp_path, depth):
+    nested = "[" * depth + "]" * depth
+    (tmp_path / "a.json").write_text(f'{{"data": {{"train": {nested}}}}}')
+    for arguments in ((tmp_path / "a.json",), ("demo", [f"data.train={nested}"])):
+        with pytest.raises(UserError, match="nested too deeply.*20 levels"):
+            get_config(*arguments)
+
+
+def test_the_reference_run_keeps_fp16_and_gives_way_to_a_base_model():
+    assert [get_config(name).runtime.precision for name in (None, "openweb", "demo")] == ["fp16", "fp16", "auto"]
+    tuned = get_config(overrides=["training.init_from=a"])
+    assert not tuned.model.model_fields_set and not tuned.tokenizer.model_fields_set and tuned.data.origin
+    own_data = get_config(overrides=["training.init_from=a", "data.train=b"])
+    assert own_data.data.origin is None and own_data.training.max_tokens is None

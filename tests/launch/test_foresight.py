@@ -1,7 +1,6 @@
 """What would fail later, or be ignored, is said at the start."""
 
 import shutil
-import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -9,15 +8,13 @@ from types import SimpleNamespace
 
 import pytest
 import tokenizers
-import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from config import UserError, get_config
 from examples.new_block import ParallelBlock
 from experiments.dry_run import dry_run
 from interop import export_model
-from launch import machine
-from launch.disk import expected_disk
+from launch.summary import expected_disk
 from model import GPT, block
 from training import Callback, Trainer
 
@@ -26,7 +23,7 @@ GGUF = {"training__export_milestones": ["gguf"]}
 
 def test_speedrun_with_a_gguf_milestone_is_refused_before_the_download(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("launch.plan.download_missing", None)
+    monkeypatch.setattr("launch.plan.open_data", None)
     config = get_config("speedrun", ['training.export_milestones=["gguf"]', "runtime.device=cpu"])
     for start in (Trainer, lambda config: list(dry_run(config))):
         with pytest.raises(UserError, match="export_milestones has gguf.*not a stock"):
@@ -80,48 +77,15 @@ def test_the_estimate_of_the_disk_is_what_a_run_writes(configure, optimizer):
     every = {"training__checkpoint_every": 1, "training__keep_last": 2, "training__checkpoint_percent": 50}
     trainer = Trainer(config := configure(optimizer__name=optimizer, **every, **GGUF), [measure := Measure()])
     trainer.fit()
-    checkpoints, exports = expected_disk(trainer.config, trainer.plan.costs, 12).values()
+    checkpoints, exports = expected_disk(trainer.config, trainer.plan.costs, 12)
     kept = len(list(Path(config.run_dir, "checkpoints").iterdir()))
     assert checkpoints == pytest.approx((kept + 2) * measure.sizes[-1], rel=0.05)  # the best, and one being written
     assert exports == pytest.approx(sum(file.stat().st_size for file in Path(config.run_dir).rglob("*.gguf")), rel=0.1)
 
 
-def test_a_run_and_a_dry_run_warn_if_the_disk_is_too_small(configure, monkeypatch, capsys):
-    def free(size):
-        monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=size))
-
-    config = configure()
-    free(3_000_000)
-    assert "2.4 MB, for up to 6 checkpoints" in (report := "\n".join(dry_run(config))) and "free" not in report
-    free(2_200_000)
-    assert "has 2.2 MB free" in "\n".join(dry_run(config))
-    Trainer(config, stop_at=1).fit()
-    assert "has 2.2 MB free" in capsys.readouterr().err
-    assert "free" not in "\n".join(dry_run(config))  # since one of the checkpoints is there by now
-
-
-@pytest.mark.parametrize(
-    ("capability", "driver", "build"),
-    [("12.0", 575, "cu129"), ("10.0", 580, "cu130"), ("8.9", 575, "cu126"), ("6.1", 580, "cu126")],
-)
-def test_the_advised_wheel_has_kernels_for_the_card_and_suits_its_driver(monkeypatch, capability, driver, build):
-    answers = {"name,driver_version": f"Card, {driver}.1\n", "compute_cap": f"{capability}\n"}
-    monkeypatch.setattr(machine, "_ask_driver", lambda key: subprocess.CompletedProcess([], 0, answers[key], ""))
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert machine.unusable_gpu.__wrapped__().endswith(build)
-
-
-def test_a_card_that_the_wheel_has_no_kernels_for_is_refused(monkeypatch):
-    def check(capability, *built_for):
-        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: built_for)
-        machine._check_card_is_supported(torch.device("cuda"))
-
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Card")
-    check((8, 9), "sm_80", "sm_90a")
-    check((12, 0), "sm_90", "compute_90")
-    with pytest.raises(UserError, match="cu129"):
-        check((12, 0), "sm_50", "sm_90")
-    with pytest.raises(UserError, match="cu126"):
-        check((7, 0), "sm_75", "sm_120", "compute_120")
+def test_a_run_and_a_dry_run_say_what_the_disk_must_hold_and_has_free(configure, monkeypatch, capsys):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=2_200_000_000))
+    line = "up to 2.4 MB for checkpoints and exports, and 2,200.0 MB are free"
+    assert line in "\n".join(dry_run(configure()))
+    Trainer(configure(), stop_at=1).fit()
+    assert line in capsys.readouterr().err

@@ -1,4 +1,4 @@
-"""Runs that are sized by parameters, by minutes, or automatically, and the advice on a run's size."""
+"""Runs that are sized by parameters, by minutes, or automatically."""
 
 import json
 import math
@@ -7,15 +7,14 @@ from pathlib import Path
 import pytest
 from fixtures import assert_same_run, prose, series, write_jsonl
 
-from config import ModelConfig, UserError, get_config
+from config import ModelConfig, UserError, get_config, given_settings
 from experiments.dry_run import dry_run
 from experiments.preparation import prepare
-from launch import length, repeats
-from launch.shapes import shape_for
-from launch.sizing import Budget, with_batch, with_shape
+from launch import recipe
+from launch.sizing import Budget, shape_for, with_batch, with_shape
 from model.costs import count_costs
 from model.variants import build_skeleton
-from training import Trainer, train_model
+from training import Trainer, lifecycle, train_model
 
 
 def count_parameters(shape, vocab_size):
@@ -25,7 +24,7 @@ def count_parameters(shape, vocab_size):
 def sized(config, budget, vocab_size):
     config = with_shape(config, budget, vocab_size)
     costs = count_costs(build_skeleton(config.model, vocab_size), config.model.seq_len)
-    return with_batch(config, budget, costs, costs.parameters)[0]
+    return with_batch(config, budget, costs, costs.parameters)
 
 
 @pytest.mark.parametrize(
@@ -62,9 +61,9 @@ def test_a_given_size_gets_a_batch_for_its_length_and_keeps_the_context():
     assert (config.batch_tokens, config.model.seq_len) == (2**19, ModelConfig().seq_len)
 
 
-def test_a_batch_that_followed_from_a_size_stays_on_a_resume(configure):
-    settings = {"model": {"size": "40K", "seq_len": 32}, "training": {"tokens_per_parameter": 0.02}}
-    straight, broken = configure("a", **settings), configure("b", **settings)
+def test_a_batch_that_followed_from_a_size_stays_on_a_resume(base_settings, tmp_path):
+    settings = base_settings | {"model": {"size": "40K", "seq_len": 32}, "training": {"tokens_per_parameter": 0.02}}
+    straight, broken = (get_config(settings, [f"run_dir={tmp_path / name}", "training.log_every=1"]) for name in "ab")
     train_model(straight)
     Trainer(broken, stop_at=2).fit()
     (resumed := Trainer(broken)).fit()
@@ -72,8 +71,9 @@ def test_a_batch_that_followed_from_a_size_stays_on_a_resume(configure):
     assert_same_run(straight, broken)
 
 
-def test_tokens_per_parameter_gives_the_length(configure):
-    trainer = Trainer(configure(model={"size": "40K", "seq_len": 32}, training__tokens_per_parameter=0.5))
+def test_tokens_per_parameter_gives_the_length(base_settings, tmp_path):
+    settings = base_settings | {"model": {"size": "40K", "seq_len": 32}, "run_dir": str(tmp_path)}
+    trainer = Trainer(get_config(settings, ["training.tokens_per_parameter=0.5"]))
     parameters = sum(parameter.numel() for parameter in trainer.model.parameters())
     assert trainer.total_steps == math.ceil(parameters / 2 / 128) and parameters == pytest.approx(40_000, rel=0.1)
 
@@ -87,9 +87,8 @@ def test_the_speedruns_tables_do_not_lengthen_a_run(configure):
 
 
 def test_minutes_fix_the_steps_once_and_leave_no_trace(configure, monkeypatch):
-    time_steps, measured = length._time_steps, iter([0.05, 0.5])
-    monkeypatch.setattr(length, "LEAST_SECONDS", 0)
-    monkeypatch.setattr(length, "_time_steps", lambda *inputs: time_steps(*inputs) and next(measured))
+    measure, measured = lifecycle._seconds_per_token, iter([0.05 / 128, 0.5 / 128])
+    monkeypatch.setattr(lifecycle, "_seconds_per_token", lambda *inputs: measure(*inputs) and next(measured))
     timed, fixed = configure("timed", training__max_minutes=0.01), configure("fixed", training__max_steps=12)
     Trainer(timed, stop_at=5).fit()
     assert train_model(timed)["total_steps"] == 12
@@ -98,14 +97,14 @@ def test_minutes_fix_the_steps_once_and_leave_no_trace(configure, monkeypatch):
 
 
 def test_auto_limits_the_epochs_of_a_small_corpus_and_resumes(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(length, "_time_steps", lambda *_: 0.001)
-    monkeypatch.setattr(repeats, "MOST_EPOCHS", 4)
+    monkeypatch.setattr(lifecycle, "_seconds_per_token", lambda *_: 1e-6)
+    monkeypatch.setattr(recipe, "MOST_EPOCHS", 4)
     data = f"data.train={write_jsonl(tmp_path / 'a.jsonl', prose(60))}"
     straight, broken = (
         get_config("auto", [data, f"run_dir={tmp_path / name}", "runtime.compile=false"]) for name in "ab"
     )
     assert 3 < train_model(straight)["data/epochs"] < 4.6
-    assert "The data runs out before the time does" in capsys.readouterr().err
+    assert "more epochs would not help" in capsys.readouterr().err
     Trainer(broken, stop_at=3).fit()
     Trainer(get_config(Path(broken.run_dir, "config.json")), stop_at=5).fit()
     train_model(broken)
@@ -116,40 +115,30 @@ def test_the_dry_run_gives_epochs_and_time_also_for_another_card(configure, toke
     lines = dict(line.split(maxsplit=1) for line in dry_run(configure(training__max_tokens=10**12), card="8xH100"))
     epoch = sum(len(tokenizer.encode(text)) + 2 for text in prose(60))
     assert int(lines["corpus"].split()[1].replace(",", "")) == pytest.approx(epoch, rel=0.01)
-    assert "tokens per parameter" in lines["length"] and "memorise" in lines["Warning:"]
+    assert "tokens per parameter" in lines["length"]
     seconds = float(lines["FLOPs"].split()[0]) / (8 * 989e12 * 0.4)
     assert lines["time"].startswith(f"roughly {seconds:.0f} seconds on 8xH100: an estimate")
+    assert "which fits the 80 GB of each card, in bf16" in lines["memory"]
     with pytest.raises(UserError, match="T4"):
         list(dry_run(configure(), card="abacus"))
 
 
+@pytest.mark.parametrize(("preset", "verdict"), [("openweb", "fits"), ("speedrun", "fits"), ("1b", "does not fit")])
+def test_the_dry_run_says_whether_a_run_fits_a_card(preset, verdict, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = {"data": get_config().data.model_dump(), "runtime": {}}
+    config = get_config(given_settings(get_config(preset)) | settings)
+    lines = dict(line.split(maxsplit=1) for line in dry_run(config, card="T4"))
+    assert f"which {verdict} the 16 GB of each card, in fp16" in lines["memory"]
+
+
 def test_the_dry_run_sizes_a_run_whose_data_is_still_to_be_downloaded(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    config = get_config("openweb", ['model={"size": "auto"}', "training.max_minutes=60"])
+    config = get_config(
+        {"model": {"size": "auto"}, "data": get_config().data.model_dump()}, ["training.max_minutes=60"]
+    )
     lines = dict(line.split(maxsplit=1) for line in dry_run(config, card="H100"))
     assert "width 768" in lines["model"]
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"optimizer__warmup_steps": 100}, "never reaches its peak"),
-        ({"optimizer__lr": 3e-4}, "suits AdamW"),
-        ({"tokenizer__vocab_size": 999}, "tokenizer.vocab_size has no effect"),
-        ({"optimizer__name": "adamw", "optimizer__momentum": 0.5}, "optimizer.momentum has no effect"),
-        ({"optimizer__drop_at": [0.5]}, "optimizer.drop_at has no effect"),
-        ({"model__size": "9M"}, "not the 9M of model.size"),
-        ({"model": {"size": "40K", "seq_len": 32, "variant": "speedrun"}}, None),
-        ({"optimizer__name": "adamw", "optimizer__muon_update": "original"}, "optimizer.muon_update has no effect"),
-        ({"optimizer__name": "adamw", "optimizer__lr": 3.0}, "worse than an untrained"),
-        ({}, None),
-    ],
-    ids=str,
-)
-def test_a_wasted_run_and_an_ignored_setting_are_named(configure, capsys, changes, message):
-    train_model(configure(training__max_steps=4, **changes))
-    remarks = [line for line in capsys.readouterr().err.splitlines() if "Warning" in line or "no effect" in line]
-    assert [message in remark for remark in remarks] == [True] * bool(message)
 
 
 def test_the_reference_settings_download_nothing_for_a_users_own_data(base_settings, tmp_path, monkeypatch):

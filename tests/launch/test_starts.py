@@ -7,12 +7,10 @@ from pathlib import Path
 import pytest
 from fixtures import assert_same_run, prose, run, saved_steps, series, settings_file, write_jsonl
 
-from checkpoint import RunFolder
-from checkpoint.run_logs import read_metrics
+from checkpoint import RunFolder, read_metrics
 from config import UserError, get_config
 from evaluation import evaluate_model
 from interop import export_model, load_model
-from launch import length
 from model import IGNORED
 from training import Callback, Trainer, train_model
 
@@ -87,7 +85,7 @@ def test_a_branch_keeps_the_recipe_that_it_does_not_name(configure, base_setting
 
 
 def test_minutes_and_auto_are_not_handed_down(base_settings, tmp_path, monkeypatch):
-    monkeypatch.setattr(length, "_time_steps", lambda *_: 0.5)
+    monkeypatch.setattr("training.lifecycle._seconds_per_token", lambda plan, *_: 0.5 / plan.config.batch_tokens)
     auto = ("model.size=auto", "training.max_minutes=10", "tokenizer.vocab_size=300")
     parent = Trainer(bare(base_settings, tmp_path / "parent", *auto), stop_at=2)
     parent.fit()

@@ -13,7 +13,7 @@ def events_of(config):
 
 
 def test_the_first_group_has_the_losses_and_a_short_run_draws_a_curve(configure):
-    train_model(config := configure(training={"batch_size": 4, "max_steps": 48}))
+    train_model(config := configure(training__max_steps=48, training__validate_every=6))
     first = sorted(events_of(config).Tags()["tensors"])[:4]
     assert [tag.split(maxsplit=1)[1] for tag in first] == [
         "training loss",

@@ -123,7 +123,7 @@ def test_branches(configure):
 
 def test_the_last_checkpoint_survives_a_failing_validation(configure):
     trainer = Trainer(config := configure())
-    trainer.evaluator.validate = lambda: 1 / 0
+    trainer.method.validate = lambda: 1 / 0
     with pytest.raises(ZeroDivisionError):
         trainer.fit()
     assert saved_steps(config)[-1] == 12

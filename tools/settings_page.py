@@ -7,7 +7,7 @@ from config.data import OriginConfig, SourceConfig
 from config.flat import ALIASES
 from config.loading import sections
 from config.section import Section
-from config.settings import Config
+from config.settings import Config, StageConfig
 
 INTRODUCTION = """\
 # Settings
@@ -16,15 +16,15 @@ INTRODUCTION = """\
 
 A settings file is one JSON object, in which only `data.train` is required. Relative paths start from the working
 directory. `--set section.key=value` changes one setting, and can be repeated. Its value is JSON, or else a plain
-string. If you set one of the run lengths this way, it replaces the one in the file.
+string. An object merges into its section, and a run length replaces the one in the file.
 """
 
 FLAT_FILES = """\
 ## Flat files
 
 These keys may stand at the top level. A file with no sections also gets a plain recipe: AdamW at a constant learning
-rate, betas 0.9 and 0.95, weight decay 0.1, label smoothing 0.05, and fp32 on a CPU.
-`model_basename` is accepted with a notice, and `"preload": "latest"` is what every run does anyway.
+rate, betas 0.9 and 0.95, weight decay 0.1, label smoothing 0.05, fp16 on a GPU and fp32 on a CPU.
+`model_basename` is ignored, and `"preload": "latest"` is what every run does anyway.
 
 | Flat key | Setting |
 |---|---|"""
@@ -51,7 +51,7 @@ def table(title: str, section: type[Section]) -> str:
 def settings_page() -> str:
     """The text of docs/settings.md."""
     tables: dict[str, type[Section]] = {"Run": Config, **{f"`{name}`": section for name, section in sections().items()}}
-    tables |= {"A source": SourceConfig, "`data.origin`": OriginConfig}
+    tables |= {"A stage": StageConfig, "A source": SourceConfig, "`data.origin`": OriginConfig}
     aliases = [f"| `{flat}` | `{path}` |" for flat, path in ALIASES.items()]
     return "\n".join((INTRODUCTION, *(table(*entry) for entry in tables.items()), FLAT_FILES, *aliases))
 

@@ -14,9 +14,9 @@ import torch
 
 from checkpoint import write_atomically
 from launch import Plan
-from training.reporting.logs import append_line, timestamp
+from training.logs import append_line, timestamp
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 LIBRARIES = ("firstlight", "numpy", "tokenizers", "safetensors", "pydantic", "tensorboard", "datasets", "peft")
 NOT_TRAINING_CODE = ("benchmarks", "experiments", "firstlight", "tests")
 SOURCE_SUFFIXES = (".py", ".c", ".cpp", ".h", ".cu", ".cuh")
@@ -24,7 +24,7 @@ ORIGIN_FILE = ".origin.json"  # in a sweep's copy of the code: the git state tha
 
 
 def code_hash() -> str:
-    """A hash of all the source that a run's results can depend on."""
+    """Hash all the source that a run's results can depend on."""
     packages = [path.parent for path in sorted(ROOT.glob("*/__init__.py")) if path.parent.name not in NOT_TRAINING_CODE]
     files = [ROOT / "train.py", *(file for package in packages for file in sorted(package.rglob("*.py")))]
     return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()[:16]
@@ -38,7 +38,7 @@ def code_hashes(run_dir: Path) -> set[str | None]:
 
 
 def git(root: Path, *arguments: str) -> bytes | None:
-    """The command's output. None if it fails, for an installed copy, or where git is missing."""
+    """Run git, and return its output. That is None if it fails, for an installed copy, or where git is missing."""
     if not (root / ".git").exists():
         return None
     command = ["git", "-c", "diff.autoRefreshIndex=false", *arguments]  # or else a diff would rewrite the index
@@ -49,13 +49,13 @@ def git(root: Path, *arguments: str) -> bytes | None:
 
 
 def git_files(root: Path, *kinds: str) -> list[str]:
-    """The existing files that git does not ignore. The kinds are `--cached` for tracked ones, and `--others`."""
+    """List the existing files that git does not ignore. The kinds are `--cached` for tracked ones, and `--others`."""
     names = os.fsdecode(git(root, "ls-files", "-z", "--exclude-standard", *kinds) or b"").split("\0")
     return [name for name in names if (root / name).is_file()]
 
 
 def git_state(root: Path) -> dict[str, Any]:
-    """What it takes to restore this code: the commit, the diff, and the text of each untracked source file."""
+    """Return what it takes to restore this code: the commit, the diff, and the text of each untracked source file."""
     if (root / ORIGIN_FILE).exists():
         return json.loads((root / ORIGIN_FILE).read_bytes())
     commit, diff = git(root, "rev-parse", "HEAD"), git(root, "diff", "--no-ext-diff", "HEAD")
