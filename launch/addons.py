@@ -10,10 +10,10 @@ from torch import nn
 from checkpoint import Checkpoint, find_checkpoint
 from checkpoint.stored_model import StoredModel
 from config import Config, UserError
+from data import RecordFormat
 from tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from data import RecordFormat
     from launch.plan import Plan
     from training.callbacks import Callback
     from training.method import Method
@@ -38,7 +38,7 @@ def open_checkpoint(checkpoint: Checkpoint) -> StoredModel:
     return StoredModel.from_checkpoint(checkpoint)
 
 
-def record_format(config: Config) -> "RecordFormat":
+def record_format(config: Config) -> RecordFormat:
     """Choose what a record is: a question, a conversation, or by default a text."""
     if config.grpo:
         from finetuning.grpo.questions import QuestionFormat
@@ -48,8 +48,6 @@ def record_format(config: Config) -> "RecordFormat":
         from finetuning.chat_data import ChatFormat
 
         return ChatFormat(config)
-    from data import RecordFormat
-
     return RecordFormat(config)
 
 
