@@ -1,17 +1,12 @@
 """Settings that an earlier release wrote, as today's. Settings files, overrides and checkpoints all come through here.
 
 When a setting is removed, list it in `REMOVED`. When a new default would change how stored runs train, give them their
-old behaviour in `OLD_BEHAVIOUR`.
+old behaviour in `_keep_old_behaviour`.
 """
 
 from typing import Any
 
 REMOVED = ("data.shift_epochs",)
-# By format version: the values that checkpoints of earlier versions get for the settings that they lack.
-OLD_BEHAVIOUR: dict[int, dict[str, Any]] = {
-    2: {"optimizer.muon_update": "original"},
-    4: {"training.stages": [], "training.softmax_sample": 0},
-}
 
 
 def upgrade_settings(settings: dict[str, Any], version: int | None = None) -> dict[str, Any]:
@@ -20,12 +15,17 @@ def upgrade_settings(settings: dict[str, Any], version: int | None = None) -> di
         section, key = name.split(".")
         if isinstance(settings.get(section), dict):
             settings[section].pop(key, None)
-    for since, values in OLD_BEHAVIOUR.items():
-        if version is not None and version < since:
-            for name, value in values.items():
-                section, key = name.split(".")
-                settings[section].setdefault(key, value)
-    if version is not None and version < 4 and settings["model"].get("variant") == "speedrun":
-        settings["model"]["leave_out"] += ["pointer", "bigram_signs"]
-        settings["model"].update(attention_convolution=True, bigram_rows_per_token=4)
+    if version is not None:
+        _keep_old_behaviour(settings, version)
     return settings
+
+
+def _keep_old_behaviour(settings: dict[str, Any], version: int) -> None:
+    if version < 2:
+        settings["optimizer"]["muon_update"] = "original"
+    if version < 4:
+        settings["training"].update(stages=[], softmax_sample=0)
+        settings["data"]["workers"] = min(settings["data"]["workers"], 64)
+        if settings["model"].get("variant") == "speedrun":
+            settings["model"]["leave_out"] += ["pointer", "bigram_signs"]
+            settings["model"].update(attention_convolution=True, bigram_rows_per_token=4)

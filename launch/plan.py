@@ -178,13 +178,13 @@ def choose_model(
         config.model.bigram_rows_per_token = MOST_ROWS_PER_TOKEN if has_shape else rows
     with torch.device("meta" if given is None else "cpu"), torch.random.fork_rng(devices=[]):
         model = start.construct(config.model, vocab_size, given)
-    may_sample = can_sample(model, config.training)
+    may_sample = can_sample(model, config.training) and config.trains_all_weights
     config = with_shortcuts(config, vocab_size, may_sample)
     training = config.training
     if training.softmax_sample and not (may_sample and training.softmax_sample < vocab_size):
         raise UserError(
             f"training.softmax_sample must be below the vocabulary's {vocab_size:,} entries, and needs the plain head "
-            "and loss: no z_loss, no label_smoothing, and no edit of `project` or `loss_terms`. Set it to 0."
+            "and loss: no adapters, no z_loss, no label_smoothing, and no edit of `project` or `loss_terms`. Set it to 0."
         )
     shapes = {(stage.seq_len, stage.softmax_sample) for _, stage in stage_fractions(config)}
     shapes.add((config.model.seq_len, None))

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from checkpoint import read_metrics
-from config import DataConfig, GenerationConfig, given_settings
+from config import DataConfig, given_settings
 from data import Tally, open_corpus
-from interop import StoredModel, load_model
+from interop import load_model
 from model import IGNORED, build_gpt
 
 ROOT = Path(__file__).parents[1]
@@ -55,14 +55,6 @@ def lively_model(vocab_size=300, seq_len=32, **options):
     for name, parameter in model.named_parameters():
         parameter.data[:vocab_size].normal_(1.0 if "norm" in name else 0.0, 0.3)
     return model.eval()
-
-
-def as_stored(model, tokenizer):
-    def load_weights(targets):
-        for name, weight in model.state_dict().items():
-            targets[name].copy_(weight)
-
-    return StoredModel(model.config, model.vocab_size, tokenizer, GenerationConfig(), load_weights)
 
 
 def series(config, key="train/loss"):

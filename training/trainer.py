@@ -238,6 +238,8 @@ class Trainer:
         """Score the validation data, and continue the sample prompts."""
         with self.stopwatch.paused():
             values = self.method.validate()
+            if not values:  # an older run whose held-out text is gone
+                return
             loss = values["validation/loss"]
             best = self.progress.best_validation_loss
             self.advance(validation_loss=loss if math.isfinite(loss) else math.inf)

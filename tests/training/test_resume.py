@@ -1,7 +1,9 @@
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 from fixtures import (
     assert_same_run,
     prose,
@@ -47,8 +49,7 @@ def test_a_resume_is_bit_equal(configure, changes):
 
 
 def test_learning_rates_and_the_loss_scale_carry_over(configure, monkeypatch):
-    monkeypatch.setattr("training.step.INITIAL_SCALE", 8.0)
-    monkeypatch.setattr("training.step.GROWTH_INTERVAL", 5)
+    monkeypatch.setattr("torch.amp.GradScaler", partial(torch.amp.GradScaler, init_scale=8.0, growth_interval=5))
 
     def states(name, stops):
         config, seen = configure(name, runtime__cpu_precision="fp16", optimizer__warmup_steps=4), []
@@ -56,7 +57,7 @@ def test_learning_rates_and_the_loss_scale_carry_over(configure, monkeypatch):
             trainer = Trainer(config, stop_at=stop_at)
             for _ in trainer.steps():
                 learning_rates = [group["lr"] for group in trainer.optimizer.param_groups]
-                seen.append((learning_rates, trainer.train_step.loss_scale.state_dict()))
+                seen.append((learning_rates, trainer.train_step.scaler.state_dict()))
         return seen
 
     straight = states("straight", [None])
