@@ -1,17 +1,11 @@
 """How this machine carries out a run: the precision, compiling and the micro-batch. A resume chooses them anew."""
 
-import importlib.util
-import os
-import platform
-import shutil
-import sysconfig
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from config import Config, UserError
+from config import Config
 from launch.memory import first_micro_batch_size, free_memory
 from launch.speed import product_flops
 from launch.world import World, local_rank
@@ -66,39 +60,19 @@ def _choose_cpu_precision(before: str, cpu: torch.device, world: World) -> tuple
 
 def plan_execution(config: Config, costs: Costs, tokens: int, precision: Precision, world: World) -> Execution:
     """Choose whether to compile a run of so many tokens, and its micro-batch size."""
+    device = precision.device
+    setting = config.runtime.compile
     flops = tokens * costs.flops_per_token
     if config.training.max_minutes:  # then the tokens depend on this very choice
-        flops = round(60 * config.training.max_minutes * NOMINAL_FLOPS_PER_SECOND.get(precision.device.type, 0))
-    compiles, reason = choose_compilation(config.runtime.compile, precision.device, flops)
-    estimate = first_micro_batch_size(config, costs, precision, world.size, compiles, free_memory(precision.device))
-    return Execution(compiles, reason, world.all_reduce_min(estimate))
-
-
-def choose_compilation(setting: bool | str, device: torch.device, run_flops: float) -> tuple[bool, str]:
-    """Return whether to compile under this `runtime.compile` setting, and why."""
-    if setting is False:
-        return False, "runtime.compile is false"
-    missing = _missing_for_compiling(device)
-    if setting is True:
-        if missing:
-            raise UserError(f"runtime.compile is true, but {missing}. Set it to auto or false.")
-        return True, "runtime.compile is true"
-    if missing:
-        return False, f"auto: {missing}"
-    if run_flops < WORTH_COMPILING[device.type]:
-        return False, "auto: the run is too short to repay compiling"
-    return True, "auto: the run is long enough to repay compiling"
-
-
-def _missing_for_compiling(device: torch.device) -> str | None:
+        flops = round(60 * config.training.max_minutes * NOMINAL_FLOPS_PER_SECOND.get(device.type, 0))
     if device.type not in WORTH_COMPILING:
-        return f"compiling is not supported on {device.type}"
-    if not shutil.which(os.environ.get("CXX") or {"Darwin": "clang++", "Windows": "cl"}.get(platform.system(), "g++")):
-        return "there is no C++ compiler"
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
-        return "Python's headers are not installed"
-    if device.type == "cuda" and not importlib.util.find_spec("triton"):
-        return "Triton is not installed"
-    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 7:
-        return "the card is too old for Triton"
-    return None
+        compiles = False
+        reason = f"compiling is not supported on {device.type}"
+    elif setting == "auto":
+        compiles = flops >= WORTH_COMPILING[device.type]
+        reason = f"auto: the run is {'long enough' if compiles else 'too short'} to repay compiling"
+    else:
+        compiles = setting
+        reason = f"runtime.compile is {str(setting).lower()}"
+    estimate = first_micro_batch_size(config, costs, precision, world.size, compiles, free_memory(device))
+    return Execution(compiles, reason, world.all_reduce_min(estimate))

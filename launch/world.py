@@ -32,7 +32,6 @@ class World:
     mesh: Any = None
     # Each thread that communicates has a gloo group of its own, or their messages would cross.
     control_group: Any = None
-    data_group: Any = None
     save_group: Any = None
     long_wait_group: Any = None
 
@@ -49,22 +48,17 @@ class World:
 
     def all_reduce_min(self, value: int) -> int:
         """Return the smallest value of any rank."""
-        tensor = torch.tensor(value)
-        if self.size > 1:
-            dist.all_reduce(tensor, dist.ReduceOp.MIN, group=self.control_group)
-        return int(tensor)
+        return min(self.all_gather(value))
 
     def any(self, *flags: bool) -> list[bool]:
         """Return for each flag whether any rank has set it."""
-        if self.size == 1:
-            return list(flags)
         return self.all_reduce_sum(torch.tensor(flags).int()).bool().tolist()
 
     def all_gather(self, mine: Any) -> list[Any]:
         """Return every rank's value."""
         values = [mine] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, mine, group=self.data_group)
+            dist.all_gather_object(values, mine, group=self.control_group)
         return values
 
     def on_main(self, function: Callable[[], Result], long_wait: bool = False) -> Result:
@@ -109,7 +103,7 @@ def _join(device: torch.device, timeout_seconds: float) -> World:
         atexit.register(dist.destroy_process_group)
         sys.excepthook = _exit_at_once
     mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
-    groups = [dist.new_group(backend="gloo", timeout=limit) for limit in (timeout, timeout, timeout, LONG_WAIT)]
+    groups = [dist.new_group(backend="gloo", timeout=limit) for limit in (timeout, timeout, LONG_WAIT)]
     return World(dist.get_rank(), dist.get_world_size(), mesh, *groups)
 
 

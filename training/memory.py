@@ -36,13 +36,12 @@ def explaining_out_of_memory(advice: str) -> Iterator[None]:
 
 
 def advice_for_a_step(config: Config, micro_batch_size: int) -> str:
-    """Say what would lower the memory of a step, of the things that have not been tried."""
-    options = [f"set training.micro_batch_size below {micro_batch_size}"] if micro_batch_size > 1 else []
+    """Name the next setting that would lower the memory of a step."""
+    if micro_batch_size > 1:
+        return f"Set training.micro_batch_size below {micro_batch_size}. The results stay the same."
     if not config.runtime.activation_checkpointing:
-        options.append("set runtime.activation_checkpointing")
-    if not options:
-        return f"Even one sequence at a time does not fit. Lower model.seq_len. {SMALLER_MODEL}"
-    return f"To need less, {' or '.join(options)}. The results stay the same, and the run goes on where it was saved."
+        return "Set runtime.activation_checkpointing. The results stay the same."
+    return f"Even one sequence at a time does not fit. Lower model.seq_len. {SMALLER_MODEL}"
 
 
 def keep_freed_memory(sharded: bool = False) -> None:
@@ -57,25 +56,20 @@ def keep_freed_memory(sharded: bool = False) -> None:
 
 def find_micro_batch_size(sequences: int, size: int, attempt: Callable[[int], None], device: torch.device) -> int:
     """Try `size`, and then smaller ones, until `attempt` no longer runs out of memory with `HEADROOM` held back."""
-    reserve = None
     while True:
         try:
-            if size > 1 and device.type == "cuda":
-                reserve = torch.empty(int(HEADROOM * total_memory(device)), dtype=torch.uint8, device=device)
+            held_back = int(HEADROOM * total_memory(device)) if size > 1 else 0
+            reserve = torch.empty(held_back, dtype=torch.uint8, device=device)
             attempt(size)
-            break
+            return size
         except torch.OutOfMemoryError:
             if size == 1:
                 raise
-        size = best_size_up_to(size * 3 // 4, sequences)
-        reserve = None
-        gc.collect()  # the failed attempt's activations
-        torch.cuda.empty_cache()
-    del reserve
-    if device.type == "cuda":
-        torch.cuda.empty_cache()  # NCCL allocates outside torch's cache
-        torch.cuda.reset_peak_memory_stats(device)
-    return size
+            size = best_size_up_to(size * 3 // 4, sequences)
+        finally:
+            reserve = None  # noqa: F841
+            gc.collect()  # a failed attempt's activations
+            torch.cuda.empty_cache()  # NCCL allocates outside torch's cache
 
 
 @contextmanager

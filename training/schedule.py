@@ -30,12 +30,8 @@ def _multiplier(schedule: str, progress: float, config: OptimizerConfig) -> floa
         drops = sum(progress >= point for point in config.drop_at)
         return config.drop_factor**drops
     if schedule == "cosine":
-        return _towards_final((1 + math.cos(math.pi * progress)) / 2, config)
-    if schedule == "wsd":
-        return _towards_final((1 - progress) / config.decay_share, config)
-    raise NotImplementedError(f"The schedule {schedule} has no formula.")
-
-
-def _towards_final(remaining: float, config: OptimizerConfig) -> float:
-    """Return 1 while all of the decay remains, and the final value once none does."""
+        remaining = (1 + math.cos(math.pi * progress)) / 2
+    else:
+        assert schedule == "wsd", f"The schedule {schedule} has no formula."
+        remaining = (1 - progress) / config.decay_share
     return 1.0 if remaining >= 1 else config.final_share + (1 - config.final_share) * remaining

@@ -5,7 +5,6 @@ import time
 from typing import Any
 
 import torch
-from model.sampled_softmax import Sample, draw_sample
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -14,11 +13,12 @@ from data import Batch
 from launch import Plan, World
 from model import IGNORED, Objective, has_bf16_units
 from model.precision import attention_for
+from model.sampled_softmax import Sample, draw_sample
 from training.averaging import WeightAverage
+from training.batching import cut_rows, deal_out, with_noise
 from training.compiling import Compiler
 from training.memory import find_micro_batch_size, keep_freed_memory, undoing_changes
 from training.muon import MuonAdamW
-from training.noise import with_noise
 from training.optimizer import OptimizerArgument, make_optimizer, make_row_optimizers
 from training.sharding import average_gradients, distribute, gradient_norm, gradient_sync, local_values
 
@@ -144,6 +144,7 @@ class TrainStep:
         # Sharded ranks go by the estimate alone: one that ran out of memory would leave the others in a collective.
         if device.type == "cuda" and self.config.training.micro_batch_size is None and not self.is_sharded:
             self.search_micro_batch_size()
+            torch.cuda.reset_peak_memory_stats(device)
         elif self.compiler.enabled:
             self._try_size(self.micro_batch_size, with_update=False)
         if isinstance(self.optimizer, MuonAdamW) and not self.is_sharded:
@@ -167,16 +168,15 @@ class TrainStep:
         stage_tokens = length.stage_tokens(length.steps)
         seconds_per_token = 0.0
         for stage, tokens in zip(length.stages, stage_tokens, strict=True):
+            batch = self._random_batch(stage)
             share = tokens / sum(stage_tokens)
-            step_seconds = self._time_stage(stage, count=1)
+            step_seconds = self._time_batch(batch, stage, count=1)
             if step_seconds < seconds:  # or else what only a first step does hardly counts
-                step_seconds = self._time_stage(stage, count=max(2, round(share * seconds / step_seconds)))
-            seconds_per_token += share * step_seconds / (stage.batch_size * length.sequence_tokens)
+                step_seconds = self._time_batch(batch, stage, count=max(2, round(share * seconds / step_seconds)))
+            seconds_per_token += share * step_seconds / batch.tokens.numel()
         return seconds_per_token
 
-    def _time_stage(self, stage: Stage, count: int) -> float:
-        """Return the seconds a step, by the first rank's clock."""
-        batch = self._random_batch(stage)
+    def _time_batch(self, batch: Batch, stage: Stage, count: int) -> float:
         start = time.perf_counter()
         for _ in range(count):
             self.forward_backward(batch, stage.first_step)
@@ -187,20 +187,20 @@ class TrainStep:
     def _try_size(self, micro_batch_size: int, with_update: bool = True) -> None:
         """Compile and run each stage at this micro-batch size, and leave no trace of it."""
         self.micro_batch_size = micro_batch_size
-        skips_on_device = _skips_on_device(self.optimizer, self.precision.device)
-        # Most optimizers allocate their state in their first step, and cannot cancel it.
-        takes_real_step = with_update and not skips_on_device and not self.optimizer.state
+        # Most optimizers allocate their state in their first step, so they need a real one. Ours has its state.
+        takes_real_step = with_update and not self.optimizer.state
+        scale = self._one / self.config.batch_tokens
 
         def run_stages() -> None:
             for stage in self.plan.length.stages:
                 micro_batches, sample = self._prepare(self._random_batch(stage), stage, step=0)
-                self._accumulate(self.objective, micro_batches[0], self._one * 0, sample)
+                self._accumulate(self.objective, micro_batches[0], scale, sample)
                 if with_update:
                     self._step(self.optimizer, overflow=self._one * (not takes_real_step))
                     for optimizer in self.row_optimizers:
                         self._step(optimizer, overflow=self._one)
                     # Most micro-batches start with gradients in memory.
-                    self._accumulate(self.objective, micro_batches[0], self._one * 0, sample)
+                    self._accumulate(self.objective, micro_batches[0], scale, sample)
 
         with undoing_changes(self.model, self.optimizer if takes_real_step else None):
             self.compiler.compile(run_stages)
@@ -217,7 +217,7 @@ class TrainStep:
         config = self.config
         batch = with_noise(batch, config.training.input_noise, self.plan.tokenizer.vocab_size, config.seed, step)
         cuts = config.model.seq_len // stage.seq_len
-        batch = _cut_rows(batch, cuts)
+        batch = cut_rows(batch, cuts)
         self.optimizer.zero_grad()
         self.model.zero_grad()  # a user's optimizer may leave parameters out, and they count in the norm
         for optimizer in self.row_optimizers:
@@ -228,7 +228,7 @@ class TrainStep:
                 batch.targets, self.plan.description.vocab_size, stage.softmax_sample, config.seed, step
             )
             sample = sample.to(self.precision.device)
-        return _deal_out(batch, self.micro_batch_size * cuts, self.world), sample
+        return deal_out(batch, self.micro_batch_size * cuts, self.world), sample
 
     def _accumulate(self, module: nn.Module, batch: Batch, scale: Tensor, sample: Sample | None) -> None:
         batch = batch.to(self.precision.device)
@@ -242,33 +242,9 @@ class TrainStep:
         self.objective.reset_auxiliaries(None)
 
     def _step(self, optimizer: Optimizer, overflow: Tensor) -> None:
-        if _skips_on_device(optimizer, self.precision.device):
+        """Step unless there is an overflow. Fused optimizers skip on the device, but on MPS only from torch 2.13."""
+        if getattr(optimizer, "_step_supports_amp_scaling", False) and self.precision.device.type != "mps":
             optimizer.found_inf = overflow  # type: ignore[attr-defined]
             optimizer.step()
         elif not overflow.item():
             optimizer.step()
-
-
-def _skips_on_device(optimizer: Optimizer, device: torch.device) -> bool:
-    """Return whether the optimizer obeys `found_inf`, as fused ones do. On MPS they ignore it before torch 2.13."""
-    return getattr(optimizer, "_step_supports_amp_scaling", False) and device.type != "mps"
-
-
-def _cut_rows(batch: Batch, cuts: int) -> Batch:
-    """Cut each row into so many shorter ones."""
-    length = batch.tokens.size(1) // cuts
-    positions = batch.positions
-    if positions is not None:
-        positions = positions.reshape(-1, length).minimum(torch.arange(length))
-    return Batch(batch.tokens.reshape(-1, length), batch.targets.reshape(-1, length), positions)
-
-
-def _deal_out(batch: Batch, most_rows: int, world: World) -> list[Batch]:
-    """Return this rank's micro-batches. They are padded to the same shape and number on every rank."""
-    rows = len(batch.tokens)
-    count = math.ceil(rows / world.size / most_rows)
-    size = math.ceil(rows / world.size / count)
-    start = rows * world.rank // world.size
-    end = rows * (world.rank + 1) // world.size
-    firsts = range(start, start + count * size, size)
-    return [batch.rows(first, max(0, min(size, end - first)), size) for first in firsts]
