@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.setting import ROOT
-from training.reporting import read_metrics
+from checkpoint import read_metrics
 
 STEPS = 60
 SETTINGS = {

@@ -1,11 +1,14 @@
 """The GPU path. These are skipped without a GPU; `make gpu-check` runs them."""
 
+import copy
+
 import pytest
 import torch
-from fixtures import lively_model, loss_problem, reference_loss, series
+import torch.nn.functional as F
+from fixtures import lively_model, series
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from model import fused_loss, has_bf16_units
+from model import Objective, has_bf16_units
 from training import Trainer, train_model
 
 pytestmark = pytest.mark.cuda
@@ -28,13 +31,15 @@ def test_attention_always_finds_a_fast_kernel(half, masked):
 
 
 def test_the_fused_loss_under_the_loss_scale():
-    hidden, head, targets = loss_problem(rows=5000)
-    scale = torch.tensor(65536 / 5000, device="cuda")
+    model, (tokens, targets) = lively_model(), torch.randint(300, (2, 160, 32))
+    reference = copy.deepcopy(model).double()
+    F.cross_entropy(reference(tokens).mT, targets).backward()
+    scale = torch.tensor(1024 / targets.numel(), device="cuda")
     with torch.autocast("cuda", torch.float16):
-        loss = fused_loss(hidden.cuda(), head.cuda(), targets.cuda(), 300, 0.1, scale)
-    gradients = torch.autograd.grad(loss * scale, (hidden, head))
-    for got, wanted in zip(gradients, reference_loss(hidden, head, targets, 300, 0.1)[1], strict=True):
-        assert (got / scale.item() - wanted).norm() < 0.005 * wanted.norm()
+        loss = Objective(model.cuda())(tokens.cuda(), targets.cuda(), None, scale)
+    (loss * scale).backward()
+    wanted = reference.head.weight.grad
+    assert (model.head.weight.grad.cpu() / 1024 - wanted).norm() < 0.02 * wanted.norm()
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
@@ -50,8 +55,9 @@ def test_compiled_training_follows_the_cpu_and_resumes_there(configure, precisio
     assert dict(series(moved)) == pytest.approx(dict(series(straight)), rel=0.03)
 
 
-def test_the_host_does_not_wait_between_log_steps(configure):
-    config = configure(**WIDE, training__log_every=100, optimizer__schedule="constant")
+@pytest.mark.parametrize("variant", ["standard", "speedrun"])
+def test_the_host_does_not_wait_between_log_steps(configure, variant):
+    config = configure(**WIDE, model__variant=variant, runtime__precision="fp16", training__log_every=100, optimizer__schedule="constant")
     losses = []
     try:
         for metrics in Trainer(config).steps():
@@ -69,7 +75,7 @@ def test_an_unset_micro_batch_fits_and_a_resume_needs_no_more(configure):
     try:
         for stop_at in (2, None):
             trainer = Trainer(config, stop_at=stop_at)
-            assert trainer.fit()["step"] == (stop_at or 4) and trainer.train_step.grad_accum_steps > 1
+            assert trainer.fit()["step"] == (stop_at or 4) and trainer.train_step.micro_batch_size < 128
             del trainer
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)

@@ -27,7 +27,7 @@ def test_auto_takes_bf16_only_where_it_is_faster_and_says_why(configure, cpu, ca
     cpu(gain)
     (trainer := Trainer(configure(runtime__cpu_precision="auto", training__max_steps=1))).fit()
     assert f"precision    {line}" in capsys.readouterr().err and trainer.config.runtime.cpu_precision == line[:4]
-    assert trainer.optimizer.iteration_dtype == trainer.precision.dtype
+    assert trainer.optimizer.iteration_dtype == trainer.plan.precision.dtype
 
 
 @pytest.mark.parametrize(("first", "later"), [(4, 1.1), (None, 4)])
@@ -41,11 +41,12 @@ def test_a_stored_run_keeps_its_precision(configure, cpu, first, later):
     assert_same_run(straight, broken)
 
 
-def test_a_run_that_moves_to_a_cpu_without_the_units_goes_on_in_fp32(configure, cpu, capsys):
+def test_a_run_that_moves_to_a_cpu_without_the_units_goes_on_in_fp32(configure, cpu):
     cpu(4)
     Trainer(config := configure(runtime__cpu_precision="auto"), stop_at=2).fit()
     cpu(None)
-    assert Trainer(config).precision.name == "fp32" and "would only emulate" in capsys.readouterr().err
+    plan = Trainer(config).plan
+    assert plan.precision.name == "fp32" and "would only emulate" in plan.precision_reason
 
 
 def test_scores_are_those_of_fp32(configure):

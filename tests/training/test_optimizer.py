@@ -1,21 +1,21 @@
 import copy
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 from fixtures import assert_same_run, lively_model, series
 
-from checkpoint import Length
 from config import OptimizerConfig, UserError, get_config
 from launch.recipe import with_recipe
-from training import Trainer
-from training.muon import POLAR_EXPRESS, MuonAdamW, orthogonalize, polar_express
-from training.optimizer import OPTIMIZERS, OptimizerEntry, build_muon, optimizer_entry, parameters_by_role
+from training import Trainer, muon
+from training.muon import POLAR_EXPRESS, STACK_ELEMENTS, MuonAdamW, orthogonalize, polar_express
+from training.optimizer import OPTIMIZERS, build_muon, parameters_by_role
 from training.schedule import lr_multiplier, weight_decay_multiplier
 
 
 def resolve_optimizer(config, steps):
-    return with_recipe(config, Length(steps, config.batch_tokens), None, optimizer_entry(config).defaults).optimizer
+    return with_recipe(config, steps, epochs=0).optimizer
 
 
 SETTINGS = resolve_optimizer(get_config("race"), 244)
@@ -106,12 +106,32 @@ def test_a_module_can_choose_the_role_of_its_parameters():
     model = lively_model(variant="speedrun", N=1)
     names = {parameter: name.removesuffix(".weight") for name, parameter in model.named_parameters()}
     roles = {role: {names[each] for each in group} for role, group in parameters_by_role(model).items()}
-    assert roles["embedding"] == {"embedding", "bigram_table", "value_embeddings"}
+    assert roles["embedding"] == {"embedding", "value_embeddings"} and roles["rows"] == {"bigram_table"}
     assert (roles["head"], roles["other"]) == ({"head"}, {"blocks.0.attention.gate.linear"})
     assert all(name.endswith("_proj") for name in roles["matrix"])
     model.head.optimizer_role = "adam"
     with pytest.raises(UserError, match="Linear.optimizer_role is 'adam'"):
         parameters_by_role(model)
+
+
+def test_a_role_does_not_depend_on_a_name():
+    layers = {"embedding": torch.nn.Embedding(9, 4), "table": torch.nn.Embedding(9, 4)}
+    layers |= {"head": torch.nn.Linear(4, 9, bias=False), "mixer": torch.nn.Linear(4, 9, bias=False)}
+    roles = parameters_by_role(torch.nn.ModuleDict(layers))
+    assert {role: len(group) for role, group in roles.items() if group} == {"other": 2, "matrix": 2}
+
+
+@pytest.mark.parametrize("replicas", [1, 2, 8])
+def test_muons_working_memory_does_not_grow_with_the_ranks(monkeypatch, replicas):
+    monkeypatch.setitem(STACK_ELEMENTS, "cpu", 3 * 64)
+    monkeypatch.setattr(muon, "dist", SimpleNamespace(get_rank=lambda: 0, broadcast=lambda *_, **__: None))
+    matrices, stack, stacked = [torch.nn.Parameter(torch.ones(8, 8)) for _ in range(48)], torch.stack, []
+    monkeypatch.setattr(torch, "stack", lambda tensors: stacked.append(len(tensors)) or stack(tensors))
+    optimizer = MuonAdamW([{"params": matrices, "lr": 0.1, "momentum": 0.9, "refined": True}])
+    optimizer.replicas = replicas
+    sum(matrices).sum().backward()
+    optimizer.step()
+    assert max(stacked) == 3 and sum(matrix.mean() < 1 for matrix in matrices) == 48 // replicas
 
 
 def test_the_overflow_flag_cancels_everything():
@@ -199,6 +219,6 @@ def test_a_users_optimizer_sees_names_and_the_learning_rate_and_resumes_exactly(
 
 
 def test_a_parameter_that_an_entry_leaves_out_is_an_error(configure, monkeypatch):
-    monkeypatch.setitem(OPTIMIZERS, "sgd", OptimizerEntry(lambda model, _: torch.optim.SGD(model.blocks.parameters())))
+    monkeypatch.setitem(OPTIMIZERS, "sgd", lambda model, _: torch.optim.SGD(model.blocks.parameters()))
     with pytest.raises(UserError, match="no group for embedding.weight"):
         Trainer(configure(optimizer__name="sgd"))

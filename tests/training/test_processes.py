@@ -1,6 +1,7 @@
 """Real processes: signals, kills, and several ranks on loopback."""
 
 import json
+import os
 import signal
 import socket
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 from fixtures import (
+    ROOT,
     TORCHRUN,
     TWO_RANKS,
     assert_same_run,
@@ -108,6 +110,36 @@ def test_ranks_weigh_tokens_share_muon_sync_once_and_skip_together(configure, tm
     assert [rank["reductions"] for rank in ranks] == [
         5 * (1 if strategy == "ddp" else 3)
     ] * 2  # FSDP: 2 blocks and the root
+
+
+FAILING_RANK = """
+import sys, threading, time, torch.distributed as dist
+from config import RuntimeConfig
+from launch.world import join_world
+dist.destroy_process_group = lambda: time.sleep(600)  # as under NCCL, while another rank is in a collective
+world = join_world(RuntimeConfig(device="cpu"))
+threading.Thread(target=time.sleep, args=(600,)).start()
+if world.rank == 1:
+    raise ValueError("a fault of one rank")
+world.any(True)
+"""
+
+
+def test_a_rank_that_fails_exits_at_once(tmp_path):
+    (tmp_path / "rank.py").write_text(FAILING_RANK)
+    agent = start(*TWO_RANKS, tmp_path / "rank.py", env=os.environ | {"PYTHONPATH": str(ROOT)})
+    assert "ValueError: a fault of one rank" in finish(agent, status=1)[1]
+
+
+def test_a_sharded_fine_tune_scores_tasks_before_its_first_step(configure, trained_run, tmp_path):
+    rows = [{"question": "A heron", "choices": [" paints", " river"], "answer": index % 2} for index in range(3)]
+    changes = {"training__tasks": [f"mine={write_jsonl(tmp_path / 'task.jsonl', rows)}"], "training__max_steps": 2}
+    one, two = (configure(name, training__init_from=trained_run, runtime__strategy="fsdp", **changes) for name in "ab")
+    train_model(one)
+    run_forked("train.py", "--config", settings_file(two), ranks=2)
+    assert series(two, "tasks/mine/accuracy") == series(one, "tasks/mine/accuracy") != []
+    assert series(two, "tasks/mine/accuracy")[0][0] == 0
+    assert_close_run(one, two)
 
 
 def test_two_nodes_stop_together_on_one_ranks_signal(configure):

@@ -1,25 +1,22 @@
 """The recipe for repeated data, part by part, and `RUN/best`."""
 
 import json
-from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
-from fixtures import assert_same_run, corpus_of, prose, series, settings_file, write_jsonl
+from fixtures import assert_same_run, prose, series, settings_file, write_jsonl
 from forked import run_forked
 
 from checkpoint import find_checkpoint
 from config import UserError, get_config
-from data import Batch, BatchStream
+from data import Batch
 from evaluation import evaluate_model
 from interop import load_model
 from launch import World, make_plan
-from launch.advice import advice
-from model import IGNORED
 from training import Trainer, train_model
-from training.noise import with_noise
-from training.optimizer import optimizer_entry
+from training.batching import with_noise
+from training.sharding import local_values
 
 RECIPE = {"training__input_noise": 0.1, "training__average_share": 0.5, "optimizer__table_decay_multiple": 0.3}
 
@@ -37,49 +34,46 @@ def test_noise_replaces_its_fraction_of_the_inputs_and_differs_by_seed_and_step(
     assert [torch.equal(noisy.tokens, other) for other in others] == [True, False, False]
 
 
-def test_a_run_ends_on_the_mean_of_its_last_weights_and_is_scored_there(configure):
-    plain, config = Trainer(configure("plain")), configure(training__average_share=0.25)
+@pytest.mark.parametrize("variant", ["standard", "speedrun"])
+def test_a_run_ends_on_the_mean_of_its_last_weights_and_is_scored_there(configure, variant):
+    plain = Trainer(configure("plain", model__variant=variant))
     history = [weights_of(plain.model) for _ in plain.steps()]
-    results = train_model(config)
+    results = train_model(config := configure(training__average_share=0.25, model__variant=variant))
     torch.testing.assert_close(weights_of(load_model(config.run_dir)[0]), torch.stack(history[-3:]).mean(dim=0))
     assert evaluate_model(config.run_dir)["loss"] == pytest.approx(results["validation/loss"])
+
+
+@pytest.mark.parametrize(("stop_at", "steps", "averaged"), [(8, 10, 2), (12, 14, 2), (12, 30, 15)])
+def test_a_branch_averages_only_weights_of_its_own_last_steps(configure, stop_at, steps, averaged):
+    parent = configure("parent", training__max_steps=20, training__average_share=0.5)
+    Trainer(parent, stop_at=stop_at).fit()
+    branch = {"training__resume_from": parent.run_dir, "training__max_steps": steps}
+    plain = Trainer(configure("plain", training__average_share=0, **branch))
+    history = [weights_of(plain.model) for _ in plain.steps()]
+    config = configure(training__average_share=0.5, **branch)
+    Trainer(config, stop_at=steps - 1).fit()
+    train_model(config)
+    torch.testing.assert_close(weights_of(load_model(config.run_dir)[0]), torch.stack(history[-averaged:]).mean(dim=0))
 
 
 @pytest.mark.parametrize("variant", ["standard", "speedrun"])
 def test_every_table_decays_at_its_multiple_of_the_blocks_rate(configure, variant):
     changes = {"optimizer__lr": 0.04, "optimizer__weight_decay": 2.0, "optimizer__table_decay_multiple": 0.25}
     trainer = Trainer(configure(model__variant=variant, **changes))
+    tokens = torch.ones(1, 4, dtype=torch.long)
+    trainer.train_step.forward_backward(Batch(tokens, tokens, None))
     for parameter in trainer.model.parameters():
         parameter.data.fill_(1.0)
-        parameter.grad = torch.zeros_like(parameter)
-    trainer.optimizer.step()
+        local_values(parameter.grad).zero_()
+    trainer.train_step.update(1.0, 1.0)
     after = {name: parameter.mean().item() for name, parameter in trainer.model.named_parameters()}
-    tables = [name for name in after if not name.startswith(("blocks", "norm"))]
+    tables = [name for name in after if not name.startswith(("blocks", "norm", "pointer"))]
     assert [after[name] for name in tables] == pytest.approx([0.98] * (2 if variant == "standard" else 4))
     assert (after["blocks.0.feed_forward.up_proj.weight"], after["norm.weight"]) == pytest.approx((0.92, 1))
 
 
-def test_shifted_epochs_cut_elsewhere_give_each_token_once_and_resume_anywhere(tokenizer):
-    text = prose(1, sentences=(40, 40))[0]
-    count = len(tokenizer.encode(text)) + 2
-    seq_len = next(length for length in range(8, count + 1) if count % length == 0)  # so that nothing else shifts
-
-    def stream(shift, cursors=None):
-        corpus = corpus_of({"inline": [text]}, workers=0)
-        return list(BatchStream([corpus], tokenizer, (1, seq_len), 0, cursors, epochs=4, shift=shift))
-
-    def targets(steps):
-        return [tuple(batch.targets[batch.targets != IGNORED].tolist()) for batch, _ in steps]
-
-    plain, shifted = stream(False), stream(True)
-    assert Counter(sum(targets(shifted), ())) == Counter(sum(targets(plain), ()))
-    assert len(set(targets(shifted))) > 2 * len(set(targets(plain)))
-    for index, (_, cursors) in enumerate(shifted):
-        assert targets(stream(True, cursors)) == targets(shifted[index + 1 :])
-
-
 def test_the_recipe_resumes_exactly_and_does_not_depend_on_ranks(configure, tmp_path):
-    changes = RECIPE | {"data__train": write_jsonl(tmp_path / "a.jsonl", prose(5)), "data__shift_epochs": True}
+    changes = RECIPE | {"data__train": write_jsonl(tmp_path / "a.jsonl", prose(5))}
     straight, broken, sharded = (configure(name, **changes) for name in ("straight", "broken", "sharded"))
     assert train_model(straight)["data/epochs"] > 2
     for stop_at in (4, 9, None):
@@ -99,15 +93,14 @@ def test_auto_spends_more_time_on_more_epochs_with_more_noise_until_that_would_n
     def plan(flops, *overrides):
         given = [f"data.train={data}", f"tokenizer.file={base_settings['tokenizer']['file']}", *overrides]
         config = get_config("auto", [*given, "training.max_minutes=1", f"run_dir={tmp_path / 'run'}"])
-        made = make_plan(config, World(), optimizer_entry(config).defaults, write=False, flops_per_second=flops / 60)
-        return made.config, made.length.tokens / made.epoch_tokens, " ".join(advice(made))
+        made = make_plan(config, World(), write=False, flops_per_second=flops / 60)
+        return made.config, made.length.tokens / made.epoch_tokens
 
-    (once, few, quiet), (often, many, said), (most, limit, warned) = map(plan, (3e10, 5e12, 1e18))
+    (once, few), (often, many), (most, limit) = map(plan, (3e10, 5e12, 1e18))
     assert few < 2 < 4 < many < limit == pytest.approx(40, rel=0.01)
     assert 0 == once.training.input_noise < often.training.input_noise < most.training.input_noise
-    assert (once.optimizer.weight_decay, once.training.average_share, once.data.shift_epochs) == (0.1, 0, False)
-    assert often.optimizer.weight_decay > 0.5 and f"weight_decay is {often.optimizer.weight_decay}" in said
-    assert "regularised" not in quiet and "init_from" not in said and "add more text" in warned
+    assert (once.optimizer.weight_decay, once.training.average_share) == (0.1, 0)
+    assert often.optimizer.weight_decay > 0.5
     own = plan(5e12, "training.input_noise=0", "optimizer.weight_decay=0.2")[0]
     assert (own.training.input_noise, own.optimizer.weight_decay, own.training.average_share) == (0, 0.2, 0.3)
 
@@ -119,8 +112,8 @@ def test_best_names_the_best_validation_and_the_newest_points_to_it(configure, t
     step, loss = min(series(config, "validation/loss"), key=lambda row: row[1])
     best = Path(config.run_dir, "best")
     assert step < 40 and f"The best model is {best}: step {step}," in capsys.readouterr().err
-    assert evaluate_model(best)["loss"] == pytest.approx(loss) and "is better" not in capsys.readouterr().err
-    assert evaluate_model(config.run_dir)["loss"] > loss and f"{best} is better" in capsys.readouterr().err
+    assert evaluate_model(best)["loss"] == pytest.approx(loss)
+    assert evaluate_model(config.run_dir)["loss"] > loss
     tuned = Trainer(configure("tuned", training__init_from=best))
     assert torch.equal(weights_of(tuned.model), weights_of(load_model(best)[0]))
 

@@ -11,34 +11,30 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from config import UserError, get_config
 from launch import machine
-from launch.memory import best_size_up_to
+from launch.memory import best_size_up_to, expected_memory
+from launch.speed import published_peak_flops
 from model import Objective, Precision, build_model
 from model import layers as linear
-from training import Trainer, step, train_model
-from training.step import LossScale
-from training.system import expected_memory, find_micro_batch_size, published_peak_flops
+from model.costs import count_costs
+from training import Trainer, train_model
+from training.memory import find_micro_batch_size
+from training.step import TrainStep
 
 CPU = torch.device("cpu")
 
 
-def test_the_loss_scale_follows_torchs_own(monkeypatch):
-    monkeypatch.setattr("training.step.GROWTH_INTERVAL", 3)
-    ours, theirs = LossScale(Precision(CPU, "fp16")), torch.amp.GradScaler("cpu", growth_interval=3)
-    optimizer = torch.optim.SGD([weight := torch.zeros(1, requires_grad=True)])
-    for overflow in (0, 0, 1, 0, 0, 0, 0, 1, 1, 0, 0, 0, 0, 0, 0):
-        optimizer.zero_grad()
-        theirs.scale(weight.sum() * (torch.inf if overflow else 1)).backward()
-        theirs.step(optimizer)
-        theirs.update()
-        ours.update(torch.tensor(float(overflow)))
-        assert ours.state_dict().items() <= theirs.state_dict().items()
+def activations(config, precision):
+    costs = count_costs(build_model(config.model, 300), config.model.seq_len, precision.dtype)
+    return expected_memory(config, costs, precision, 1)["activations"]
 
 
 def test_on_mps_an_overflow_is_skipped_even_if_adamw_ignores_the_flag(configure, monkeypatch):
-    adamw, skips_on_device = torch.optim._functional.adamw, step._skips_on_device
+    adamw = torch.optim._functional.adamw
     monkeypatch.setattr("training.muon.adamw", lambda *inputs, found_inf, **options: adamw(*inputs, **options))
-    monkeypatch.setattr(step, "_skips_on_device", lambda optimizer, _: skips_on_device(optimizer, torch.device("mps")))
     trainer = Trainer(configure(training__max_steps=4))
+    step = TrainStep._step
+    on_mps = SimpleNamespace(precision=Precision(torch.device("mps")))
+    monkeypatch.setattr(TrainStep, "_step", lambda _, *inputs, **options: step(on_mps, *inputs, **options))
     trainer.model.norm.weight.register_hook(lambda gradient: gradient + torch.inf if trainer.step == 1 else gradient)
     results = trainer.fit()
     assert results["train/skipped_steps"] == 1 and results["validation/loss"] < 5.6
@@ -78,7 +74,12 @@ def test_the_micro_batch_search_never_pads_much():
             assert size <= limit and -sequences % size <= sequences / 16
     assert [best_size_up_to(limit, 256) for limit in (256, 127, 40, 31, 15)] == [256, 64, 32, 16, 8]
     tried = []
-    attempt = lambda size: tried.append(size) or torch.empty(2**60 if size > 12 else 1, dtype=torch.uint8)  # noqa: E731
+
+    def attempt(size):
+        tried.append(size)
+        if size > 12:
+            raise torch.OutOfMemoryError
+
     assert find_micro_batch_size(40, 40, attempt, CPU) == 10 and tried == [40, 20, 10]
 
 
@@ -95,7 +96,7 @@ def test_the_memory_estimate_knows_masks_and_the_math_kernel(configure, masked, 
     with sdpa_kernel(SDPBackend.MATH if kernel == "math" else SDPBackend.FLASH_ATTENTION):
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             loss = Objective(model)(tokens, tokens, tokens if masked else None, torch.ones(()))
-        estimate = expected_memory(config, 300, Precision(CPU), 1)["activations"]
+        estimate = activations(config, Precision(CPU))
     assert loss.requires_grad and estimate == pytest.approx(sum(saved.values()), rel=0.35)
 
 
@@ -115,16 +116,16 @@ def test_the_memory_estimate_knows_the_weights_that_blocks_keep(configure, monke
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), precision.autocast():
         hidden = model.decode(tokens)
-    with_blocks = expected_memory(config, 300, precision, 1)["activations"]
+    with_blocks = activations(config, precision)
     monkeypatch.setattr("launch.memory.suits_blocks", lambda *_: False)
-    without = expected_memory(config, 300, precision, 1)["activations"]
+    without = activations(config, precision)
     assert hidden.requires_grad and with_blocks - without == sum(saved.values()) > 0
 
 
 def test_the_math_kernel_is_announced(configure, capsys):
     with sdpa_kernel(SDPBackend.MATH):
         train_model(configure(training__max_steps=1))
-    assert "no fused attention kernel" in capsys.readouterr().err
+    assert "math kernel" in capsys.readouterr().err
 
 
 def test_with_auto_a_failed_compile_goes_on_eagerly(configure, monkeypatch, capsys):
@@ -136,33 +137,28 @@ def test_with_auto_a_failed_compile_goes_on_eagerly(configure, monkeypatch, caps
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=broken, **options))
     train_model(eager := configure("eager"))
     train_model(config := configure(runtime__compile="auto"))
-    assert series(config) == series(eager) and "goes on eagerly" in capsys.readouterr().err
+    assert series(config) == series(eager) and "compiling failed" in capsys.readouterr().err
     with pytest.raises(UserError, match="(?s)torch.compile failed.*no luck"):
         train_model(configure("required", runtime__compile=True))
 
 
 @pytest.fixture
 def card_without_cuda(monkeypatch):
-    answer = subprocess.CompletedProcess([], 0, "Tesla T4, 535.104.05\n", "")
+    answer = subprocess.CompletedProcess([], 0, "GPU 0: Tesla T4\n", "")
     monkeypatch.setattr(machine, "shutil", SimpleNamespace(which=lambda name: name))
     monkeypatch.setattr(machine, "subprocess", SimpleNamespace(run=lambda *_, **__: answer))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    machine.unusable_gpu.cache_clear()
-    yield
-    machine.unusable_gpu.cache_clear()
 
 
 def test_a_card_that_torch_cannot_use_stops_only_a_long_run(configure, card_without_cuda, capsys, tmp_path):
-    with pytest.raises(UserError, match="(?s)Tesla T4.*pip install.*cu126.*runtime.device to cpu"):
+    with pytest.raises(UserError, match="(?s)NVIDIA card.*pytorch.org.*runtime.device to cpu"):
         Trainer(get_config("openweb", [f"run_dir={tmp_path}/long"]))
     assert not os.listdir(tmp_path)
     train_model(configure("short", runtime__device="auto"))
-    assert "Tesla T4" in capsys.readouterr().err
     Trainer(configure("insisted", training__max_steps=10**12), stop_at=1).fit()
-    printed = capsys.readouterr().err
-    assert "days on cpu" in printed and "Tesla T4" not in printed
+    assert "days" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

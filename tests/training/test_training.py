@@ -13,11 +13,10 @@ from data import Batch
 from evaluation import evaluate_model
 from examples import early_stopping, new_block, new_optimizer
 from interop import load_model
-from launch.execution import choose_compilation
-from model import IGNORED, choose_device
+from model import IGNORED
 from training import Callback, Trainer, train_model
 from training.compiling import MEMORY_BUDGET
-from training.reporting.logs import as_code
+from training.logs import as_code
 
 
 @pytest.mark.parametrize(
@@ -35,7 +34,7 @@ def test_the_run_folder_and_what_is_printed(configure, capsys):
     train_model(config)
     folder, printed = Path(config.run_dir), capsys.readouterr()
     assert {"config.json", "tokenizer.json", "metrics.jsonl", "tensorboard"} <= {path.name for path in folder.iterdir()}
-    for tag in ("train/lr", "train/grad_norm", "train/loss_scale", "speed/tokens_per_second", "speed/utilisation"):
+    for tag in ("train/lr", "train/grad_norm", "speed/tokens_per_second", "speed/utilisation"):
         assert tensorboard_steps(config, tag) == [step for step, _ in series(config, tag)] == [1, 5, 6, 10, 12]
     assert (
         tensorboard_steps(config, "samples/1/text_summary") == tensorboard_steps(config, "validation/loss") == [6, 12]
@@ -75,7 +74,7 @@ def test_gradients_are_clipped(configure):
 def test_validation_is_exact_and_evaluate_repeats_it(configure, tokenizer):
     trainer = Trainer(configure(model__dropout=0.5, training__label_smoothing=0.2))
     results = trainer.fit()
-    assert trainer.evaluator.validate()["validation/loss"] == results["validation/loss"] and trainer.model.training
+    assert trainer.method.validate()["validation/loss"] == results["validation/loss"] and trainer.model.training
 
     texts, model = prose(5, seed=1), load_model(trainer.config.run_dir)[0].double()
     ids = torch.tensor([token for text in texts for token in (0, *tokenizer.encode(text), 1)])
@@ -137,13 +136,13 @@ def test_one_infinite_gradient_is_one_skip(configure, precision, capsys):
     ]
     assert [torch.equal(a[1], b[1]) for a, b in zip(steps, steps[1:], strict=False)] == [False, True, False, False]
     assert [metrics["train/skipped_steps"] for metrics, _ in steps] == [0, 0, 1, 1, 1]
-    assert steps[3][0]["train/loss_scale"] == (32768 if precision == "fp16" else 1)
+    assert steps[3][0].get("train/loss_scale") == (32768 if precision == "fp16" else None)
     assert capsys.readouterr().err.count("non-finite") == 1
 
 
 def test_a_real_fp16_overflow_backs_off_and_then_follows_fp32(configure):
     trainer = Trainer(configure("overflow", runtime__cpu_precision="fp16", training__max_steps=30))
-    trainer.train_step.loss_scale.value.fill_(2.0**24)
+    trainer.train_step.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**24)
     results = trainer.fit()
     assert results["train/loss_scale"] == 2 ** (24 - results["train/skipped_steps"]) < 2**24
     assert results["train/loss"] < 0.7 * math.log(300)
@@ -188,17 +187,14 @@ def test_compiled_training_is_three_graphs_and_follows_eager(configure, monkeypa
     assert results["validation/loss"] == pytest.approx(train_model(eager)["validation/loss"], rel=1e-3)
 
 
-def test_auto_compiles_only_long_runs_with_a_compiler(monkeypatch):
-    cpu = choose_device("cpu")
-    assert [choose_compilation("auto", cpu, flops)[0] for flops in (1e11, 1e14)] == [False, True]
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    assert choose_compilation("auto", cpu, 1e14) == (False, "auto: there is no C++ compiler")
-    with pytest.raises(UserError, match="compiler"):
-        choose_compilation(True, cpu, 1e14)
+def test_auto_compiles_only_long_runs(configure):
+    runs = [configure(runtime__compile="auto", training__max_steps=steps) for steps in (10, 10**7)]
+    assert [Trainer(config).train_step.compiler.enabled for config in runs] == [False, True]
 
 
-def test_nothing_is_read_from_the_device_between_log_steps(configure, monkeypatch):
-    trainer, reads = Trainer(configure(training__log_every=6, optimizer__schedule="constant")), set()
+@pytest.mark.parametrize("changes", [{}, {"runtime__cpu_precision": "fp16", "model__variant": "speedrun"}], ids=str)
+def test_nothing_is_read_from_the_device_between_log_steps(configure, monkeypatch, changes):
+    trainer, reads = Trainer(configure(training__log_every=6, optimizer__schedule="constant", **changes)), set()
 
     class OnDevice(torch.Tensor):
         """Spreads from the loss to all that is computed from it, and notes each read by the host."""
@@ -209,7 +205,7 @@ def test_nothing_is_read_from_the_device_between_log_steps(configure, monkeypatc
                 reads.add(trainer.step)
             return super().__torch_function__(function, types, arguments, options)
 
-    trainer.train_step.loss_scale.value = trainer.train_step.loss_scale.value.as_subclass(OnDevice)
+    trainer.train_step._one = trainer.train_step._one.as_subclass(OnDevice)
     total_norm = torch.nn.utils.get_total_norm
     monkeypatch.setattr(torch.nn.utils, "get_total_norm", lambda tensors: total_norm(tensors).as_subclass(OnDevice))
     trainer.fit()
