@@ -1,88 +1,113 @@
-"""LoRA adapters, through peft, and trainable rows for the chat tokens."""
+"""LoRA adapters (Hu et al. 2021), and trainable rows for the chat tokens. Every tensor keeps its name."""
 
-import re
-from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
-from config import LoraConfig, UserError, import_extra, notice
+from config import LoraConfig, UserError, import_extra
+from interop.adapters import is_transposed, read_adapters
 from interop.transformers_model import TransformersModel
+from launch import Plan
 from model import GPT
 from tokenizer import Tokenizer
 
-CHAT_TOKENS = ("<user>", "<ai>", "<search_start>", "<search_end>", "<think>", "</think>")
-WRAPPERS = re.compile(r"\.base_layer(?=\.)|\.default(?=\.)|\.parametrizations\.weight\.0(?=\.)")
+MARKERS = ("<search_start>", "<search_end>", "<think>", "</think>")
 
 
-def add_adapters(model: nn.Module, config: LoraConfig, token_ids: Sequence[int] = ()) -> None:
-    """Add adapters in place, and freeze everything else. They start at zero, so the model starts unchanged.
+def add_adapters(model: Any, plan: Plan) -> None:
+    """Freeze the model and add adapters: new ones, which start without effect, or those of the run that goes on."""
+    settings = plan.config.lora
+    assert settings is not None
+    stored = read_adapters(plan.start.checkpoint) if plan.start.checkpoint else {}
+    token_ids = _chat_token_ids(plan.tokenizer) if plan.config.data.format == "chat" and not stored else []
+    for name, ids in stored.items():
+        if name.endswith(".lora_ids"):
+            token_ids = ids.long().tolist()
 
-    With `token_ids`, their rows in the embedding table train too, and the head gets an adapter, so that the model
-    can read and write tokens that pretraining never showed it.
-    """
-    peft = import_extra("peft", "LoRA")
-    is_theirs = isinstance(model, TransformersModel)
-    network: Any = model.network if is_theirs else model
-    targets: list[str] = _their_targets(network, config, peft) if is_theirs else [*config.targets]
-    learns_tokens = bool(token_ids) and isinstance(model, GPT)
-    if learns_tokens and network.head is not None:
-        targets.append("head")
-    layers = [layer for name, layer in network.named_modules() if name.rpartition(".")[2] in targets]
-    transposed = [layer for layer in layers if type(layer).__name__ == "Conv1D"]  # GPT-2's weights are (in, out)
-    settings = peft.LoraConfig(
-        r=config.rank,
-        lora_alpha=config.alpha,
-        lora_dropout=config.dropout,
-        target_modules=targets,
-        fan_in_fan_out=bool(transposed),
-    )
-    peft.inject_adapter_in_model(settings, network)
-    for layer in transposed:  # a mark in the checkpoint, since a square weight's shape does not tell
-        layer.register_buffer("lora_transposed", torch.ones(1))
-    if learns_tokens:
-        register_parametrization(network.embedding, "weight", TokenRows(token_ids, network.embedding.weight))
+    model.requires_grad_(False)
+    for layer in _target_layers(model, settings):
+        _adapt(layer, settings)
+    if token_ids and isinstance(model, GPT):
+        _train_tokens(model.embedding, model.head, token_ids, settings)
+    elif token_ids and isinstance(model, TransformersModel):
+        _train_tokens(model.network.get_input_embeddings(), model.network.get_output_embeddings(), token_ids, settings)
+    model.register_state_dict_post_hook(_restore_names)
+    model.added_tensors = {name for name in model.state_dict() if ".lora_" in name}
+    model.continues_adapters = bool(stored)
+    model.load_state_dict(stored, strict=False)
 
 
-def chat_token_ids(tokenizer: Tokenizer) -> list[int]:
-    """Our own chat tokens. Plain text never has them, so pretraining has only taught a model to avoid them."""
-    if "<ai>" not in tokenizer.conventions.chat_template:  # an imported model, with tokens of its own
-        return []
-    return [index for token in CHAT_TOKENS if (index := tokenizer.special_ids.get(token)) is not None]
+class Adapted(nn.Module):
+    """Adds a low-rank product to the output of the linear layer with which it is mixed."""
+
+    def forward(self: Any, x: Tensor) -> Tensor:
+        """(..., in) -> (..., out)"""
+        return super().forward(x) + self.lora_B(self.lora_A(self.lora_dropout(x))) * self.lora_scale
 
 
-def stored_name(name: str) -> str:
-    """Without the levels that adapters add, so that a matrix has one name with and without an adapter."""
-    return WRAPPERS.sub("", name).replace(".parametrizations.weight.original", ".weight")
+@cache
+def _adapted_class(kind: type) -> type:
+    return type(f"Adapted{kind.__name__}", (Adapted, kind), {})
+
+
+def _adapt(layer: Any, settings: LoraConfig) -> None:
+    """Change the layer's class, since a wrapper would rename its weight."""
+    outputs, inputs = layer.weight.T.shape if is_transposed(layer) else layer.weight.shape
+    layer.__class__ = _adapted_class(type(layer))
+    layer.lora_A = nn.Linear(inputs, settings.rank, bias=False)
+    layer.lora_B = nn.Linear(settings.rank, outputs, bias=False)
+    nn.init.zeros_(layer.lora_B.weight)
+    layer.lora_dropout = nn.Dropout(settings.dropout)
+    layer.lora_scale = settings.alpha / settings.rank
+
+
+def _target_layers(model: nn.Module, settings: LoraConfig) -> list[nn.Module]:
+    """An architecture that lacks the default projections gets those that peft chooses for it."""
+    layers = [(name.rpartition(".")[2], layer) for name, layer in model.named_modules()]
+    layers = [(name, layer) for name, layer in layers if isinstance(layer, nn.Linear) or is_transposed(layer)]
+    present = {name for name, _ in layers}
+    targets: list[str] = [*settings.targets]
+    if isinstance(model, TransformersModel) and settings.targets == LoraConfig().targets and set(targets) - present:
+        usual = import_extra("peft", "LoRA for this model").utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+        targets = [name for name in usual.get(model.network.config.model_type, []) if name in present] or targets
+    missing = set(targets) - present
+    if missing:
+        raise UserError(f"lora.targets names {min(missing)}, but this model has only {', '.join(sorted(present))}.")
+    return [layer for name, layer in layers if name in targets]
+
+
+def _chat_token_ids(tokenizer: Tokenizer) -> list[int]:
+    """Plain text never has the template's tokens, so pretraining may only have taught a model to avoid them."""
+    template = tokenizer.conventions.chat_template
+    return sorted(index for token, index in tokenizer.special_ids.items() if token in template or token in MARKERS)
 
 
 class TokenRows(nn.Module):
-    """Adds a trainable vector to a few rows of a frozen table, wherever the table's `weight` is read."""
+    """Adds a table's `lora_rows` to its frozen `weight`, wherever that is read."""
 
-    lora_ids: Tensor
-
-    def __init__(self, ids: Sequence[int], table: Tensor) -> None:
+    def __init__(self, table: Any) -> None:
         super().__init__()
-        self.register_buffer("lora_ids", torch.tensor(ids, device=table.device))
-        self.lora_rows = nn.Parameter(table.new_zeros(len(ids), table.size(1)))
+        self.tables = [table]  # in a list, so that the table does not become its own descendant
 
-    def forward(self, table: Tensor) -> Tensor:
+    def forward(self, weight: Tensor) -> Tensor:
         """(vocabulary, width) -> the same"""
-        return table.index_add(0, self.lora_ids, self.lora_rows)
+        return weight.index_add(0, self.tables[0].lora_ids, self.tables[0].lora_rows)
 
 
-def _their_targets(network: Any, config: LoraConfig, peft: Any) -> list[str]:
-    """An architecture that lacks the default projections gets those that peft chooses for it."""
-    kind = network.config.model_type
-    present = {name.rpartition(".")[2] for name, _ in network.named_modules()}
-    missing = [target for target in config.targets if target not in present]
-    if not missing:
-        return list(config.targets)
-    usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(kind)
-    if config.targets != LoraConfig().targets or not usual:
-        remedy = f"Leave lora.targets out, to adapt {', '.join(usual)}." if usual else "Fine-tune it without LoRA."
-        raise UserError(f"lora.targets names {missing[0]}, which a {kind} model does not have. {remedy}")
-    notice(f"A {kind} model has no {missing[0]}, so LoRA adapts {', '.join(usual)}.")
-    return list(usual)
+def _train_tokens(table: Any, head: Any, token_ids: list[int], settings: LoraConfig) -> None:
+    """Let the model learn to read these tokens through their rows, and to write them through an adapter on its head."""
+    table.register_buffer("lora_ids", torch.tensor(token_ids))
+    table.lora_rows = nn.Parameter(torch.zeros(len(token_ids), table.weight.size(1)))
+    if head is not None and head.weight is table.weight:
+        register_parametrization(head, "weight", TokenRows(table))
+    elif head is not None:
+        _adapt(head, settings)
+    register_parametrization(table, "weight", TokenRows(table))
+
+
+def _restore_names(model: nn.Module, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
+    for name in [name for name in state if name.endswith(".parametrizations.weight.original")]:
+        state[name.replace(".parametrizations.weight.original", ".weight")] = state.pop(name)

@@ -1,166 +1,119 @@
-"""The README.md of a transformers export. It is meant to be published, so it names files but no folders."""
+"""Writes the README.md of a transformers export. It is meant to be published, so it names files but no folders."""
 
-import json
-import math
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from checkpoint import Checkpoint
-from checkpoint.run_logs import read_metrics
+from checkpoint import Checkpoint, read_metrics
+from checkpoint.stored_model import StoredModel
 from config import printable
-from interop.names import unpadded_weights
-from interop.stored_model import StoredModel
-from model import GPT, LanguageModel
 
-MOST_SOURCES = 20
-SCORES = r"(validation|tasks)/.*(loss|perplexity|bits_per_byte|accuracy|exact_match|reward)"
+SCORE = r"(validation|tasks)/.*(loss|perplexity|bits_per_byte|accuracy|exact_match|reward|score)"
+TEMPLATE = """---
+{{ card_data }}
+---
 
-LOADING = """\
+# A language model of {{ parameters }} parameters
+
 ```python
 from transformers import pipeline
 
-generator = pipeline("text-generation", model="OWNER/NAME"{options})  # this repository, or a folder
-{call}
-```"""
-CONTINUE = 'print(generator("Once upon a time")[0]["generated_text"])'
-CHAT = 'print(generator([{"role": "user", "content": "Hello!"}])[0]["generated_text"][-1]["content"])'
+generator = pipeline("text-generation", model="OWNER/NAME"{{ ", trust_remote_code=True" if has_source }})
+print(generator({{ '[{"role": "user", "content": "Hello!"}]' if is_chat else '"Once upon a time"' }}))
+```
+
+| Property | Value |
+|---|---|
+{% for name, value in rows.items() %}| {{ name }} | {{ value }} |
+{% endfor %}
+{{ "![The run's curve](loss.png)" if has_curve }}
+"""
 
 
-def write_model_card(stored: StoredModel, model: LanguageModel, config: dict[str, Any], folder: Path) -> None:
-    """Describe the model, whose `config.json` is `config`, and the run that trained it, if that is at hand."""
+def write_model_card(stored: StoredModel, parameters: int, has_source: bool, folder: Path) -> None:
+    """Describe the model, and the run that trained it if that is at hand."""
+    from huggingface_hub import ModelCard, ModelCardData
+
+    header = ModelCardData(library_name="transformers", pipeline_tag="text-generation", tags=["firstlight"])
+    rows: dict[str, Any] = {"Layers": stored.shape.n_layers, "Width": stored.shape.d_model}
+    rows |= {"Context": f"{stored.trained_context:,}", "Vocabulary": f"{stored.vocab_size:,}"}
     run = stored.checkpoint
-    header = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["firstlight"]}
-    if run and (base := run.config.training.init_from) and _is_on_the_hub(base):
-        header["base_model"] = base
-    if run and (data_sets := [name[3:] for name in _sources(run, "train") if name.startswith("hf:")]):
-        header["datasets"] = data_sets[:MOST_SOURCES]
-    is_stock = isinstance(model, GPT) and "auto_map" not in config
-    parameters = sum(each.numel() for each in (unpadded_weights(model).values() if is_stock else model.parameters()))
-    options = ", trust_remote_code=True" if "auto_map" in config else ""
-    parts = [
-        "\n".join(("---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---")),
-        f"# A language model of {parameters:,} parameters",
-        f"It was {'trained' if run else 'exported'} with Firstlight.",
-        "## How to load it",
-        LOADING.format(options=options, call=CHAT if run and run.config.data.format == "chat" else CONTINUE),
-        "## Shape",
-        _table("Property", _shape(stored, config)),
-    ]
+    logged = []
     if run:
-        parts += ["## Training", _table("Property", _training(run)), *_results(run, folder)]
-    (folder / "README.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+        header.base_model = hub_name(run.config.training.init_from)
+        header.datasets = [name[3:] for name in _sources(run.config.data.model_dump()["train"]) if name[:3] == "hf:"]
+        rows |= _describe_training(run)
+    if run and run.path.resolve().parent.name == "checkpoints":  # which is still in its run folder
+        logged = [row for row in read_metrics(run.path.resolve().parents[1]) if row["step"] <= run.step]
+        _plot(logged, ("grpo/reward", "validation/reward") if run.config.grpo else ("train/loss", "validation/loss"), folder)
+    for row in logged:
+        when = "" if row["step"] == run.step else f" at step {row['step']:,}"
+        rows |= {_code(key): f"{row[key]:.4f}{when}" for key in row if re.fullmatch(SCORE, key) and row[key] is not None}
+    values = {"parameters": f"{parameters:,}", "has_source": has_source, "is_chat": stored.is_chat, "rows": rows}
+    card = ModelCard.from_template(header, template_str=TEMPLATE, has_curve=bool(logged), **values)
+    card.save(folder / "README.md")
 
 
-def _shape(stored: StoredModel, config: dict[str, Any]) -> dict[str, object]:
-    shape = stored.model_config
-    rows = {"Architecture": _code(config["architectures"][0]), "Layers": shape.n_layers, "Width": shape.d_model}
-    if stored.architecture is None:  # for any other, these are only estimates
-        rows |= {"Query heads": shape.q_head, "Key-value heads": shape.kv_head}
-        rows["Feed-forward width"] = shape.feed_forward_width
-    return rows | {"Context": shape.seq_len, "Vocabulary": stored.vocab_size, "Weights": config["dtype"]}
+def hub_name(name: str | None) -> str | None:
+    """Return a model's name if it is one on the Hub. A relative path looks the same, but has not been downloaded."""
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        is_downloaded = name and not Path(name).exists() and isinstance(try_to_load_from_cache(name, "config.json"), str)
+    except ValueError:  # it is no valid name
+        return None
+    return name if is_downloaded else None
 
 
-def _training(run: Checkpoint) -> dict[str, object]:
-    config, progress = run.config, run.state["progress"]
-    rows: dict[str, object] = {}
-    if base := config.training.init_from:
-        rows["Started from"] = _code(base if _is_on_the_hub(base) else _public_name(base))
-    rows["Training data"] = _listing(_sources(run, "train"))
-    rows["Validation data"] = _listing(_sources(run, "validation")) or "held out from the training data"
-    rows["Tokens"] = progress["tokens"]
-    rows["Steps"] = f"{run.step:,}" + ("" if progress["fraction"] >= 1 else f", {progress['fraction']:.0%} of the run")
-    lora = f"LoRA of rank {config.lora.rank}, merged" if config.lora else ""
+def _describe_training(run: Checkpoint) -> dict[str, str]:
+    config = run.config
+    progress = run.state["progress"]
+    rows = {}
+    if config.training.init_from:
+        rows["Started from"] = _code(hub_name(config.training.init_from) or _public_name(config.training.init_from))
+    for split, title in (("train", "Training data"), ("validation", "Validation data")):
+        names = list(dict.fromkeys(_sources(config.data.model_dump()[split])))
+        more = f", and {len(names) - 20:,} more" if len(names) > 20 else ""
+        rows[title] = ", ".join(map(_code, names[:20])) + more or "held out from the training data"
+    if run.description.documents_from_python:
+        rows["Training data"] = "documents given in Python"
+    rows["Tokens"] = f"{progress['tokens']:,}"
+    rows["Steps"] = f"{run.step:,}, {progress['fraction']:.0%} of the run"
+    if config.lora:
+        rows["LoRA rank"] = f"{config.lora.rank}, merged"
     if config.grpo:
-        rows["Replies per step"] = config.batch_sequences
-        rows["Method"] = f"GRPO with the reward {_code(config.grpo.reward)}" + (lora and f", and {lora}")
-    else:
-        rows["Tokens per step"] = config.batch_tokens
-        rows["Method"] = lora or _code(config.optimizer.name)
+        rows["GRPO reward"] = _code(config.grpo.reward)
     return rows
 
 
-def _results(run: Checkpoint, folder: Path) -> Iterator[str]:
-    """The newest scores and the loss curve up to this checkpoint. A checkpoint outside its run folder has neither."""
-    checkpoints = run.path.resolve().parent
-    if checkpoints.name != "checkpoints":
-        return
-    rows = [row for row in read_metrics(checkpoints.parent) if row["step"] <= run.step]
-    scores = {
-        _code(key): f"{value:.4f}" + ("" if row["step"] == run.step else f" at step {row['step']:,}")
-        for row in rows
-        for key, value in row.items()
-        if re.fullmatch(SCORES, key) and _is_finite(value)
-    }
-    if scores:
-        yield from ("## Scores", _table("Metric", scores))
-    if rows:
-        group, metric = ("grpo", "reward") if run.config.grpo else ("train", "loss")
-        _plot(rows, group, metric, folder / "loss.png")
-        yield f"![The {metric} against the step](loss.png)"
-
-
-def _plot(rows: list[dict[str, Any]], group: str, metric: str, path: Path) -> None:
+def _plot(logged: list[dict[str, Any]], keys: tuple[str, str], folder: Path) -> None:
     from matplotlib.figure import Figure  # slow to import
 
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.subplots()
-    for name, marker in ((group, ""), ("validation", "o")):
-        key = f"{name}/{metric}"
-        logged = [row for row in rows if _is_finite(row.get(key))]
-        axes.plot([row["step"] for row in logged], [row[key] for row in logged], marker=marker, label=name)
-    axes.set(xlabel="step", ylabel=metric)
+    axes = Figure(figsize=(7, 4), layout="constrained").subplots(subplot_kw={"xlabel": "step"})
+    for key, marker in zip(keys, ("", "o"), strict=True):
+        rows = [row for row in logged if key in row]
+        axes.plot([row["step"] for row in rows], [row[key] for row in rows], marker=marker, label=key)
     axes.legend()
-    figure.savefig(path)
+    axes.figure.savefig(folder / "loss.png")
 
 
-def _is_finite(value: object) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
-
-
-def _sources(run: Checkpoint, split: str) -> list[str]:
-    """The public name of each source in `data.train` or `data.validation`."""
-    if split == "train" and run.description.documents_from_python:
-        return ["documents given in Python"]
-
-    def names(source: Any) -> list[str]:
-        if isinstance(source, dict) and source.keys() & {"path", "inline"}:
-            return ["inline text"] if source["path"] is None else names(source["path"])
-        if isinstance(source, dict | list):
-            return [name for each in (source.values() if isinstance(source, dict) else source) for name in names(each)]
-        return [] if source is None else [_public_name(source)]
-
-    return list(dict.fromkeys(names(run.config.data.model_dump()[split])))
+def _sources(source: Any) -> list[str]:
+    """Return the public name of each source in `data.train` or `data.validation`."""
+    if isinstance(source, dict) and "inline" in source:
+        return _sources(source["path"]) or ["inline text"]
+    if isinstance(source, dict | list):
+        return [name for each in (source.values() if isinstance(source, dict) else source) for name in _sources(each)]
+    return [_public_name(source)] if source else []
 
 
 def _public_name(source: str) -> str:
-    """A Hub data set's name, or else the last part of a path or URL, without a query that might hold a key."""
-    if on_hub := re.match(r"(?:hf:(?://datasets/)?|https://huggingface\.co/datasets/)([\w.-]+/[\w.-]+)", source):
+    """Return a Hub data set's name, or else the last part of a path or URL, without a query that might hold a key."""
+    on_hub = re.match(r"(?:hf:(?://datasets/)?|https://huggingface\.co/datasets/)([\w.-]+/[\w.-]+)", source)
+    if on_hub:
         return f"hf:{on_hub[1]}"
     return re.split(r"[/\\@]", (source.partition("?")[0] if "://" in source else source).rstrip("/\\"))[-1]
 
 
-def _is_on_the_hub(name: str) -> bool:
-    """A relative path looks the same, but only a Hub name can have been downloaded."""
-    from huggingface_hub import try_to_load_from_cache
-
-    try:
-        return not Path(name).exists() and isinstance(try_to_load_from_cache(name, "config.json"), str)
-    except ValueError:  # it is no valid name
-        return False
-
-
-def _listing(names: list[str]) -> str:
-    more = f", and {len(names) - MOST_SOURCES:,} more" if len(names) > MOST_SOURCES else ""
-    return ", ".join(map(_code, names[:MOST_SOURCES])) + more
-
-
 def _code(text: str) -> str:
-    """A user's text as a code span that can end neither itself nor its table cell."""
+    """Return a user's text as a code span that can end neither itself nor its table cell."""
     return "`" + re.sub(r"[`|\s]", " ", printable(text)) + "`"
-
-
-def _table(title: str, rows: dict[str, Any]) -> str:
-    cells = (f"| {name} | {value:{',' if isinstance(value, int) else ''}} |" for name, value in rows.items())
-    return "\n".join((f"| {title} | Value |", "|---|---|", *cells))

@@ -1,8 +1,10 @@
-"""What transformers calls our settings and tensors."""
+"""How our decoder maps to the stock Qwen3 and Llama of transformers."""
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from model import LanguageModel
+from checkpoint.changed_code import TOLERANCE, difference_from_stock, stock_names
+from model import GPT
+from model.interface import training_only_names
 
 SETTINGS = {
     "seq_len": "max_position_embeddings",
@@ -25,19 +27,24 @@ MODULES = {
     "feed_forward": "mlp",
 }
 PADDED_TABLES = ("embedding.weight", "head.weight")
-# Other programs hide special tokens from their output, which would run a thought into its answer. So exports mark
-# these four as ordinary added tokens. Our own tokenizer marks them as special again when it reads an export.
-VISIBLE_MARKERS = ("<think>", "</think>", "<search_start>", "<search_end>")
 
 
 def transformers_name(name: str) -> str:
-    """What Qwen3 and Llama call one of our tensors."""
+    """Return what Qwen3 and Llama call one of our tensors."""
     if name.startswith("head."):
         return f"lm_{name}"
     return "model." + ".".join(MODULES.get(part, part) for part in name.split("."))
 
 
-def unpadded_weights(model: LanguageModel) -> dict[str, Tensor]:
-    """The model's tensors, without the rows that pad the vocabulary."""
+def is_stock(model: nn.Module) -> bool:
+    """Return whether a model is exactly a Qwen3 or a Llama, apart from what only its training uses."""
+    if not isinstance(model, GPT) or model.state_dict().keys() - training_only_names(model) != stock_names(model.config):
+        return False
+    return difference_from_stock(model.config, are_additions_trained=True) <= TOLERANCE
+
+
+def stock_weights(model: GPT) -> dict[str, Tensor]:
+    """Return a stock model's tensors under transformers' names, without the rows that pad the vocabulary."""
     weights = model.state_dict()
-    return {name: weight[: model.vocab_size] if name in PADDED_TABLES else weight for name, weight in weights.items()}
+    weights |= {name: weights[name][: model.vocab_size] for name in PADDED_TABLES if name in weights}
+    return {transformers_name(name): weights[name] for name in sorted(stock_names(model.config))}

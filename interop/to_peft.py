@@ -1,82 +1,73 @@
-"""A LoRA run's adapters alone, as a folder that peft loads."""
+"""Writes a LoRA run's adapters alone, as a folder that peft loads."""
 
 from pathlib import Path
 from typing import Any
 
-from checkpoint import Checkpoint, find_checkpoint
-from config import UserError, notice
+from checkpoint.stored_model import StoredModel
+from config import UserError
+from interop.adapters import is_transposed, read_adapters
 from interop.loading import open_model
-from interop.names import transformers_name
-from interop.probe import is_stock
-from interop.stored_model import StoredModel
-from interop.to_transformers import save_weights, write_json, write_tokenizer
+from interop.model_card import hub_name
+from interop.names import is_stock, transformers_name
+from interop.to_transformers import save_weights
+from interop.tokenizer_files import write_json, write_tokenizer
+from interop.transformers_model import TransformersModel
+
+MERGE = "Use --format transformers, which merges the adapters."
 
 
-def write_adapter(stored: StoredModel, folder: Path, allow_changed_model: bool = False, dtype: str = "fp32") -> None:
-    """The tensors get the names that their base model has in its transformers export."""
-    checkpoint = stored.checkpoint
-    if checkpoint is None or (lora := checkpoint.config.lora) is None:
+def write_adapter(merged: Any, stored: StoredModel, folder: Path, dtype: str) -> None:
+    """Write the adapters under the names that their layers have in the base model."""
+    config = stored.checkpoint.config if stored.checkpoint else None
+    if config is None or config.lora is None:
         raise UserError("This model has no LoRA adapters. Use --format transformers.")
-    base = _base_name(checkpoint)
-    if checkpoint.description.given.get("model.rope_theta") or checkpoint.config.training.resume_from:
-        _check_rotary_base(stored.model_config.rotary_base, base)
-    merged: Any = stored.build("cpu", allow_changed_model)
-    stock = not stored.architecture and is_stock(merged)
+    _check_base(stored)
+    stock = is_stock(merged)
 
     def their_name(name: str) -> str:
-        if stored.architecture:
+        if isinstance(merged, TransformersModel):
             return name.removeprefix("network.")
         return transformers_name(name) if stock else f"model.{name}"
 
-    adapters = checkpoint.read_adapters()
-    weights = {name: value for name, value in adapters.items() if name.endswith(".weight")}
-    settings: dict[str, Any] = {
+    adapters = read_adapters(stored.checkpoint)
+    layers = [name.removesuffix(".lora_A.weight") for name in adapters if name.endswith(".lora_A.weight")]
+    settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
-        "r": lora.rank,
-        "lora_alpha": lora.alpha,
-        "lora_dropout": lora.dropout,
-        "fan_in_fan_out": any(name.endswith(".lora_transposed") for name in adapters),
+        "base_model_name_or_path": hub_name(config.training.init_from),  # and never a local path
+        "r": config.lora.rank,
+        "lora_alpha": config.lora.alpha,
+        "lora_dropout": config.lora.dropout,
+        "target_modules": sorted({their_name(f"{layer}.weight").split(".")[-2] for layer in layers}),
+        "fan_in_fan_out": any(is_transposed(merged.get_submodule(layer)) for layer in layers),
     }
-    if "embedding.lora_ids" in adapters:
-        ids = adapters["embedding.lora_ids"].long()
-        settings["trainable_token_indices"] = ids.tolist()
+    weights = {name: value for name, value in adapters.items() if name.endswith(".weight")}
+    for table in [name.removesuffix(".lora_ids") for name in adapters if name.endswith(".lora_ids")]:
+        ids = adapters[f"{table}.lora_ids"].long().tolist()
+        settings["trainable_token_indices"] = ids
         # Despite its name, peft's tensor holds the whole new rows.
-        weights["embedding.token_adapter.trainable_tokens_delta"] = merged.embedding.weight[ids]
-    if "head.lora_B.weight" in weights and stock:  # whose vocabulary is not padded
+        weights[f"{table}.token_adapter.trainable_tokens_delta"] = merged.state_dict()[f"{table}.weight"][ids]
+    if stock and "head" in layers:  # whose vocabulary is not padded
         weights["head.lora_B.weight"] = weights["head.lora_B.weight"][: stored.vocab_size]
-
-    weights = {f"base_model.model.{their_name(name)}": value.detach() for name, value in weights.items()}
-    settings["target_modules"] = sorted({name.split(".")[-3] for name in weights if ".lora_A." in name})
     folder.mkdir()
+    weights = {f"base_model.model.{their_name(name)}": value for name, value in weights.items()}
     save_weights(weights, folder / "adapter_model.safetensors", dtype)
     write_json(folder / "adapter_config.json", settings)
-    write_tokenizer(stored.tokenizer, stored.model_config.seq_len, folder)
+    write_tokenizer(stored.tokenizer, stored.trained_context, folder)
 
 
-def _base_name(checkpoint: Checkpoint) -> str | None:
-    """A branch that an earlier release began names only its parent."""
-    training = checkpoint.config.training
-    if training.init_from:
-        return training.init_from
-    parent = find_checkpoint(training.resume_from) if training.resume_from else None
-    if parent and parent.path != checkpoint.path:
-        return _base_name(parent)
-    notice(f"The parent {training.resume_from} is gone. Fill in base_model_name_or_path in adapter_config.json.")
-    return None
-
-
-def _check_rotary_base(theta: float, base: str | None) -> None:
-    """An adapter holds no model settings, so peft would run it with those of its base."""
-    try:
-        before = open_model(base).model_config.rotary_base if base else None
-    except UserError:
-        before = None
-    if before is None:
-        notice(f"The base model is not at hand to compare. These adapters are right only with rope_theta {theta:g}.")
-    elif before != theta:
+def _check_base(stored: StoredModel) -> None:
+    """Refuse adapters that peft would put on another model than the one that they were trained on."""
+    training = stored.checkpoint.config.training
+    name = training.init_from
+    if not (name and (hub_name(name) or Path(name).expanduser().exists())):
+        raise UserError(f"The base model {name} is not here, so the adapters cannot be checked against it. {MERGE}")
+    base = open_model(name)
+    if base.checkpoint:
         raise UserError(
-            f"This run raised model.rope_theta from {before:g} to {theta:g}, which an adapter cannot hold, so peft "
-            "would load another model. Use --format transformers, which merges the adapters."
+            f"peft cannot load the base model {name}, which is a run of Firstlight. {MERGE} For adapters alone, "
+            "export the base model first, and name that export in training.init_from."
         )
+    if base.shape.rotary_base != stored.shape.rotary_base:
+        change = f"from {base.shape.rotary_base:g} to {stored.shape.rotary_base:g}"
+        raise UserError(f"This run raised model.rope_theta {change}, which an adapter cannot hold. {MERGE}")

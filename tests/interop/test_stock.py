@@ -4,28 +4,29 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from checkpoint import probe, stock
+from checkpoint import changed_code as stock
+from checkpoint import probe
 from config import ModelConfig
 from interop.names import SETTINGS, transformers_name
 from model import build_model
 
 
 def logits_in_transformers(qk_norm, tied):
-    config = ModelConfig(**stock.SMALL_SETTINGS, seq_len=4096, qk_norm=qk_norm, tie_embeddings=tied)
-    noise = build_model(config, stock.SMALL_VOCABULARY)
+    config = ModelConfig(**stock.STOCK_SETTINGS, seq_len=4096, qk_norm=qk_norm, tie_embeddings=tied)
+    noise = build_model(config, stock.STOCK_VOCABULARY)
     probe.fill_with_noise(noise, stock.stock_names(config))
     settings = {theirs: getattr(config, ours) for ours, theirs in SETTINGS.items()}
     kind = "qwen3" if qk_norm else "llama"
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings, vocab_size=stock.SMALL_VOCABULARY))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings, vocab_size=stock.STOCK_VOCABULARY))
     weights = {transformers_name(name): weight for name, weight in noise.state_dict().items()}
     model.load_state_dict({"lm_head.weight": noise.embedding.weight} | weights)
     with torch.no_grad():
-        return 20 * model.eval()(probe.probe_tokens(4096, stock.SMALL_VOCABULARY)).logits[0, stock.POSITIONS, 0]
+        return 20 * model.eval()(probe.probe_tokens(4096, stock.STOCK_VOCABULARY)).logits[0, stock.STOCK_POSITIONS, 0]
 
 
-@pytest.mark.parametrize(("qk_norm", "tied"), stock.LOGITS)
+@pytest.mark.parametrize(("qk_norm", "tied"), stock.STOCK_LOGITS)
 def test_transformers_gives_the_stock_logits_and_so_do_we(qk_norm, tied):
     expected = logits_in_transformers(qk_norm, tied)
-    assert probe.relative_difference(torch.tensor(stock.LOGITS[qk_norm, tied]), expected) < probe.TOLERANCE / 10
+    assert stock.relative_difference(torch.tensor(stock.STOCK_LOGITS[qk_norm, tied]), expected) < stock.TOLERANCE / 10
     config = ModelConfig(seq_len=4096 if tied and qk_norm else 100, qk_norm=qk_norm, tie_embeddings=tied)
-    assert stock.difference_from_stock(config) < probe.TOLERANCE / 10
+    assert stock.difference_from_stock(config, True) < stock.TOLERANCE / 10
