@@ -7,11 +7,9 @@ from fixtures import assert_same_run, write_jsonl
 from transformers import AutoModelForCausalLM
 
 from config import GenerationConfig
-from finetuning.lora import TokenRows
 from generation import Chat
 from interop import export_model, load_model
 from training import Trainer
-from training.optimizer import make_optimizer
 
 TOKENS = torch.arange(40).view(2, 20)
 REPLIES = {"Who?": "<think>Nobody</think>A heron", "Find it": "<search_start>the river<search_end>"}
@@ -41,7 +39,8 @@ def test_a_resume_is_exact_and_peft_gives_the_trained_logits(tune, configure, tm
         "model__variant": "speedrun" if kind == "speedrun" else "standard",
     }
     Trainer(base := configure("base", training__max_steps=2, **model)).fit()
-    settings = {"training__init_from": base.run_dir, "training__max_steps": 3, "optimizer__lr": 0.05}
+    exported = export_model(base.run_dir, "transformers", tmp_path / "exported")
+    settings = {"training__init_from": exported, "training__max_steps": 3, "optimizer__lr": 0.05}
     (trainer := Trainer(config := tune(**settings))).fit()
     if kind == "stock":
         Trainer(stopped := tune("stopped", **settings), stop_at=1).fit()
@@ -49,14 +48,20 @@ def test_a_resume_is_exact_and_peft_gives_the_trained_logits(tune, configure, tm
         assert_same_run(config, stopped)
     expected = trainer.model.eval()(TOKENS)
     torch.testing.assert_close(load_model(config.run_dir)[0](TOKENS), expected, atol=1e-4, rtol=0)
-    exported = export_model(base.run_dir, "transformers", tmp_path / "exported")
     theirs = AutoModelForCausalLM.from_pretrained(exported, trust_remote_code=kind == "speedrun")
     adapted = peft.PeftModel.from_pretrained(theirs, export_model(config.run_dir, "peft", tmp_path / "adapter"))
     torch.testing.assert_close(adapted(TOKENS).logits, expected, atol=1e-4, rtol=0)
 
 
-def test_the_optimizer_does_not_compute_the_adapted_table_which_fsdp_has_sharded_by_then(tune, monkeypatch):
+def test_the_optimizer_has_the_adapters_alone_under_their_stored_names(tune):
     trainer = Trainer(tune())
-    monkeypatch.setattr(TokenRows, "forward", None)
-    (group,) = make_optimizer(trainer.model, None, trainer.config, False).param_groups
-    assert {"embedding.lora_rows", "head.lora_A.weight", "head.lora_B.weight"} <= set(group["param_names"])
+    names = {name for group in trainer.train_step.optimizer.param_groups for name in group["param_names"]}
+    assert {"embedding.lora_rows", "head.lora_A.weight", "blocks.0.attention.q_proj.lora_B.weight"} <= names
+    assert names == {name for name in trainer.model.state_dict() if ".lora_" in name} - {"embedding.lora_ids"}
+
+
+def test_a_run_that_starts_from_a_lora_run_merges_its_adapters_and_adds_new_ones(tune):
+    Trainer(first := tune(training__max_steps=3, optimizer__lr=0.05)).fit()
+    for lora in ({"rank": 2}, None):
+        model = Trainer(tune(f"second-{bool(lora)}", training__init_from=first.run_dir, lora=lora)).model.eval()
+        torch.testing.assert_close(model(TOKENS), load_model(first.run_dir)[0](TOKENS))

@@ -1,4 +1,4 @@
-"""A peft export names its base model, and is refused if peft would compute something else."""
+"""A peft export holds no local path, and is refused if peft would compute something else."""
 
 import json
 import shutil
@@ -7,8 +7,8 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
-from checkpoint.folder import checksum
 from config import UserError
 from interop import export_model, load_model
 from training import Trainer
@@ -34,31 +34,28 @@ def tune(configure, base):
     return train
 
 
-def base_of(adapter):
-    return json.loads((adapter / "adapter_config.json").read_text())["base_model_name_or_path"]
-
-
-def test_a_branch_names_its_base_and_a_longer_context_alone_is_no_obstacle(tune, base, tmp_path, capsys):
-    parent, branch = tune(seq_len=64, rope_theta=128.0)  # which is the base's own
-    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(export_model(branch, "peft", tmp_path / "new"))
+def test_a_branch_loads_onto_its_base_and_a_longer_context_alone_is_no_obstacle(tune, base, tmp_path):
+    _, branch = tune(seq_len=64, rope_theta=128.0)  # which is the base's own
+    out = export_model(branch, "peft", tmp_path / "out")
+    adapted = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), out)
     torch.testing.assert_close(adapted(TOKENS).logits, load_model(branch)[0](TOKENS), atol=1e-4, rtol=0)
-
-    # Version 0.2.0 stored a branch without its parent's init_from.
-    settings, manifest = (branch / "checkpoints/step-00000002" / name for name in ("config.json", "manifest.json"))
-    old = checksum(settings)
-    settings.write_text(settings.read_text().replace(json.dumps(str(base)), "null"))
-    manifest.write_text(manifest.read_text().replace(old, checksum(settings)))
-    assert base_of(export_model(branch, "peft", tmp_path / "old")) == str(base)
-    shutil.rmtree(parent)
-    assert base_of(export_model(branch, "peft", tmp_path / "orphan")) is None
-    assert "Fill in base_model_name_or_path" in capsys.readouterr().err
+    assert json.loads((out / "adapter_config.json").read_text())["base_model_name_or_path"] is None
+    assert not any(str(base.parent).encode() in file.read_bytes() for file in out.iterdir())
 
 
-def test_a_raised_rotary_base_is_refused_in_a_run_and_in_its_branch(tune, base, tmp_path, capsys):
+def test_a_raised_rotary_base_is_refused_and_so_is_a_base_that_is_gone(tune, base, tmp_path):
     runs = tune(copy := shutil.copytree(base, tmp_path / "base"), seq_len=64, rope_theta=5000.0)
     for run in runs:
         with pytest.raises(UserError, match="rope_theta from 128 to 5000.*--format transformers"):
             export_model(run, "peft", tmp_path / "out")
     shutil.rmtree(copy)
-    export_model(runs[0], "peft", tmp_path / "out")
-    assert "only with rope_theta 5000" in capsys.readouterr().err
+    with pytest.raises(UserError, match="is not here.*--format transformers"):
+        export_model(runs[0], "peft", tmp_path / "out")
+
+
+def test_a_base_that_is_a_run_is_refused_with_the_way_that_works(tune, trained_run, tmp_path):
+    run, _ = tune(trained_run)
+    with pytest.raises(UserError, match="peft cannot load.*--format transformers.*export the base model first"):
+        export_model(run, "peft", tmp_path / "out")
+    merged = AutoModelForCausalLM.from_pretrained(export_model(run, "transformers", tmp_path / "out"))
+    torch.testing.assert_close(merged(TOKENS).logits, load_model(run)[0](TOKENS), atol=1e-4, rtol=0)

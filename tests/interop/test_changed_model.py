@@ -1,21 +1,21 @@
 """Stored weights meet a model whose code has been edited."""
 
 import shutil
-import sys
 from functools import partial
 
 import pytest
 import torch
-from fixtures import ROOT, as_stored, lively_model, series
+from fixtures import ROOT, lively_model, series
 from torch import nn
 
 from config import UserError, get_config
 from evaluation import evaluate_model
 from examples.new_block import ParallelBlock
-from interop import export_model, load_model, probe, to_transformers
-from interop.to_transformers import write_transformers
+from checkpoint import changed_code, probe
+from interop import export_model, load_model, save_model, to_transformers
 from model import GPT, attention, block, objective
 from model.attention import Attention
+from model.speedrun import gpt as speedrun
 from training import Trainer, train_model
 
 PROJECT, ATTEND, ATTENTION_INIT, ATTENTION = GPT.project, attention.attend, Attention.__init__, Attention.forward
@@ -79,30 +79,48 @@ def test_every_way_to_load_refuses_and_can_insist(config, configure, monkeypatch
         export_model(config.run_dir, "transformers", tmp_path / "out")
 
 
-def test_a_change_beyond_the_short_probe_is_found_once_the_source_differs(configure, monkeypatch):
-    monkeypatch.setattr(probe, "SHORT", 8)
-    Trainer(config := configure(), stop_at=1).fit()
-    monkeypatch.setattr(*EDITS["window"])
-    monkeypatch.setattr(probe, "_source_hash", lambda model: "edited")
-    with pytest.raises(UserError, match="differs"):
-        load_model(config.run_dir)
+@pytest.mark.parametrize("version", [2, 3])
+def test_the_probes_of_older_formats_still_protect(monkeypatch, version):
+    load_model(run := ROOT / f"tests/formats/version-{version}/run")
+    monkeypatch.setattr(*EDITS["attention scale"])
+    with pytest.raises(UserError, match="differs from the code that trained it"):
+        load_model(run)
 
 
-def test_imports_and_format_1_are_compared_with_the_stock_model(tokenizer, monkeypatch, tmp_path):
-    write_transformers(as_stored(lively_model(), tokenizer), tmp_path / "stock")
+def test_an_edit_of_the_pointer_or_of_the_bigram_table_is_found(configure, monkeypatch):
+    Trainer(config := configure(model__variant="speedrun"), stop_at=1).fit()
+    for owner, name, edit in (
+        (speedrun, "mix_logits", lambda logits, votes: logits.log_softmax(-1)),
+        (speedrun.BigramTable, "forward", lambda *inputs, forward=speedrun.BigramTable.forward: -forward(*inputs)),
+    ):
+        with monkeypatch.context() as patch, pytest.raises(UserError, match="differs"):
+            patch.setattr(owner, name, edit)
+            load_model(config.run_dir)
+    load_model(config.run_dir)
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edited_model_is_not_stock(tokenizer, export, monkeypatch, tmp_path, edit):
+    save_model(lively_model(), tokenizer, tmp_path / "stock")
+    monkeypatch.setattr(*EDITS[edit])
+    with pytest.raises(UserError, match="differs from the stock architecture"):
+        load_model(tmp_path / "stock")
+    with pytest.raises(UserError, match="cannot go into GGUF"):
+        export(lively_model(), tmp_path / "m.gguf", "gguf")
+
+
+def test_format_1_is_compared_with_the_stock_model(monkeypatch):
     monkeypatch.setattr(*EDITS["soft cap"])
-    for name in (tmp_path / "stock", ROOT / "tests/formats/version-1/run"):
-        with pytest.raises(UserError, match="differs from the stock architecture"):
-            load_model(name)
+    with pytest.raises(UserError, match="differs from the stock architecture"):
+        load_model(ROOT / "tests/formats/version-1/run")
 
 
 def test_an_edit_that_changes_no_result_is_no_obstacle(config, configure, monkeypatch, capsys):
     Trainer(straight := configure("straight"), stop_at=4).fit()
     monkeypatch.setattr(GPT, "project", lambda self, hidden: (hidden @ self.head_weight.T)[..., : self.vocab_size])
-    monkeypatch.setattr(probe, "_source_hash", lambda model: "edited")
     Trainer(config, stop_at=4).fit()
     assert dict(series(config)) == pytest.approx(dict(series(straight)), rel=1e-4)
-    assert "anyway" not in capsys.readouterr().err
+    assert "Loaded all but" not in capsys.readouterr().err
 
 
 def test_a_new_parameter_loads_if_it_starts_without_effect(config, configure, monkeypatch, capsys):
@@ -147,19 +165,8 @@ def test_an_export_that_would_give_other_logits_is_refused(configure, monkeypatc
     assert not (tmp_path / "out").exists()
 
 
-def test_an_export_says_when_it_could_not_be_checked(one_step, monkeypatch, tmp_path, capsys):
-    monkeypatch.setitem(sys.modules, "transformers", None)
-    export_model(one_step, "transformers", tmp_path / "out")
-    assert "could not be checked" in capsys.readouterr().err
-
-
-def test_an_edit_of_forward_alone_gets_a_notice(configure, monkeypatch, capsys):
-    monkeypatch.setattr(GPT, "forward", lambda self, tokens: self.project(self.decode(tokens)).clamp(-1, 1))
-    Trainer(configure())
-    assert "edit them instead" in capsys.readouterr().err
-
-
 def test_rounding_stays_far_below_the_tolerance_in_a_deep_model():
     model = lively_model(N=32, d_model=64, seq_len=128)
-    probe.fill_with_noise(model)
-    assert probe.stock_difference(model, probe.LONG_WORK) < probe.TOLERANCE / 10
+    probe.fill_with_noise(model, model.state_dict())
+    single = probe.probe_logits(model, 128, 300)
+    assert changed_code.relative_difference(single, probe.probe_logits(model.double(), 128, 300)) < 1e-4

@@ -6,14 +6,14 @@ import gguf
 import pytest
 import torch
 import transformers
-from fixtures import as_stored, lively_model
+from fixtures import lively_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from config import GenerationConfig, UserError
-from generation import generate_tokens
-from interop import export_model, load_model
-from interop.to_gguf import write_gguf
-from interop.to_transformers import write_transformers
+from model.sampling import continue_ids
+from interop import export_model, load_model, save_model
+from model import GPT
+from model.interface import training_only
 from training import train_model
 
 TOKENS = torch.randint(300, (2, 20), generator=torch.Generator().manual_seed(0))
@@ -27,9 +27,9 @@ def edit_config(folder, **changes):
 @pytest.mark.parametrize(
     "options", [{}, {"tie_embeddings": True, "kv_head": 1}, {"head_dim": 16, "kv_head": 4}], ids=str
 )
-def test_an_export_gives_our_logits_and_comes_back_unchanged(tokenizer, tmp_path, qk_norm, options):
+def test_an_export_gives_our_logits_and_comes_back_unchanged(tokenizer, export, tmp_path, qk_norm, options):
     model = lively_model(qk_norm=qk_norm, rope_theta=500.0, norm_eps=1e-2, dropout=0.1, **options)
-    write_transformers(as_stored(model, tokenizer), out := tmp_path / "out")
+    export(model, out := tmp_path / "out")
     torch.testing.assert_close(
         AutoModelForCausalLM.from_pretrained(out)(TOKENS).logits, model(TOKENS), atol=1e-4, rtol=0
     )
@@ -48,8 +48,8 @@ def test_the_auto_classes_give_our_ids_and_our_greedy_text(trained_run, tmp_path
     assert theirs.decode(theirs(text).input_ids, skip_special_tokens=True) == text
     prompt = theirs("A heron", return_tensors="pt")
     continued = AutoModelForCausalLM.from_pretrained(out).generate(**prompt, do_sample=False, max_new_tokens=10)
-    ours = generate_tokens(model, prompt.input_ids.tolist(), GenerationConfig(temperature=0, max_new_tokens=10))
-    assert continued[0, -10:].tolist() == [token for (token,) in ours]
+    (ours,) = continue_ids(model, prompt.input_ids.tolist(), GenerationConfig(temperature=0, max_new_tokens=10))
+    assert continued[0, -10:].tolist() == ours
     with pytest.raises(UserError, match="exists already"):
         export_model(trained_run, "transformers", out)
 
@@ -99,14 +99,14 @@ def test_what_cannot_be_computed_exactly_is_refused_by_name(foreign, changes, me
         load_model(folder)
 
 
-def test_what_cannot_be_exported_is_refused_by_name(tokenizer, tmp_path):
+def test_what_cannot_be_exported_is_refused_by_name(export, tmp_path):
     with pytest.raises(UserError, match="model.d_model"):
-        write_transformers(as_stored(lively_model(qk_norm=False, q_head=6, head_dim=8), tokenizer), tmp_path / "out")
+        export(lively_model(qk_norm=False, q_head=6, head_dim=8), tmp_path / "out")
 
 
-def test_gguf_holds_the_weights_and_the_vocabulary(tokenizer, tmp_path, monkeypatch):
+def test_gguf_holds_the_weights_and_the_vocabulary(export, tmp_path, monkeypatch):
     model = lively_model(rope_theta=500.0)
-    write_gguf(as_stored(model, tokenizer), tmp_path / "m.gguf")
+    export(model, tmp_path / "m.gguf", "gguf")
     reader = gguf.GGUFReader(tmp_path / "m.gguf")
     weights = {tensor.name: torch.tensor(tensor.data) for tensor in reader.tensors}
     assert len(weights) == len(model.state_dict()) and torch.equal(weights["output.weight"], model.head.weight[:300])
@@ -114,7 +114,60 @@ def test_gguf_holds_the_weights_and_the_vocabulary(tokenizer, tmp_path, monkeypa
     assert reader.fields["tokenizer.ggml.tokens"].contents()[6] == "<ai>"
     monkeypatch.setitem(sys.modules, "gguf", None)
     with pytest.raises(UserError, match="pip install gguf"):
-        write_gguf(as_stored(model, tokenizer), tmp_path / "other.gguf")
+        export(model, tmp_path / "other.gguf", "gguf")
+
+
+def test_a_model_that_is_stock_without_what_only_training_uses_is_exported_as_stock(export, tmp_path, monkeypatch):
+    construct = GPT.__init__
+
+    def with_second_head(self, config, vocab_size):
+        construct(self, config, vocab_size)
+        self.second = training_only(torch.nn.Linear(config.d_model, config.d_model))
+
+    monkeypatch.setattr(GPT, "__init__", with_second_head)
+    theirs = AutoModelForCausalLM.from_pretrained(export(model := lively_model(), tmp_path / "out"))
+    assert theirs.config.model_type == "qwen3"
+    torch.testing.assert_close(theirs(TOKENS).logits, model(TOKENS), atol=1e-4, rtol=0)
+    assert torch.equal(load_model(tmp_path / "out")[0](TOKENS), model(TOKENS))
+    assert len(gguf.GGUFReader(export(model, tmp_path / "m.gguf", "gguf")).tensors) == len(theirs.state_dict())
+
+    # The mark is not taken on trust.
+    decode = GPT.decode
+    monkeypatch.setattr(GPT, "decode", lambda self, *inputs: decode(self, *inputs) + self.second.bias)
+    with pytest.raises(UserError, match="cannot go into GGUF"):
+        export(model, tmp_path / "other.gguf", "gguf")
+
+
+def test_the_export_of_a_model_with_a_pointer_gives_our_probabilities(tokenizer, tmp_path):
+    model = lively_model(variant="speedrun")
+    out = save_model(model, tokenizer, tmp_path / "out")
+    theirs = AutoModelForCausalLM.from_pretrained(out, trust_remote_code=True)
+    tokens = TOKENS[:, :10].repeat(1, 2)
+    expected = model(tokens).softmax(-1)
+    assert (expected - model.project(model.head_input(model.decode(tokens))).softmax(-1)).abs().max() > 1e-3
+    torch.testing.assert_close(theirs(tokens).logits.softmax(-1), expected, atol=1e-5, rtol=0)
+    mask = (torch.arange(23) >= 3).long().repeat(2, 1)
+    padded = theirs(torch.nn.functional.pad(tokens, (3, 0), value=2), attention_mask=mask).logits[:, 3:]
+    torch.testing.assert_close(padded.softmax(-1), expected, atol=1e-5, rtol=0)
+    assert torch.equal(load_model(out)[0](tokens), model(tokens))
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+def test_weights_that_are_not_finite_are_refused(tokenizer, export, tmp_path, value):
+    model = lively_model()
+    model.norm.weight.data[3] = value
+    with pytest.raises(UserError, match="NaN or infinite values in norm.weight"):
+        save_model(model, tokenizer, tmp_path / "out")
+    with pytest.raises(UserError, match="NaN or infinite"):
+        export(model, tmp_path / "m.gguf", "gguf")
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_loaded_model_knows_whether_its_cache_is_exact(trained_run, monkeypatch):
+    assert load_model(trained_run)[0].cache_is_exact
+    decode = GPT.decode
+    monkeypatch.setattr(GPT, "decode", lambda self, tokens, positions=None, cache=None: decode(self, tokens, positions))
+    assert not load_model(trained_run)[0].cache_is_exact
 
 
 def test_milestones_are_exported(configure):

@@ -4,22 +4,19 @@ import os
 import shutil
 import stat
 import sys
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import gguf
 import pytest
 import torch
-from fixtures import as_stored, lively_model, prose, series, write_jsonl
+from fixtures import lively_model, prose, series, write_jsonl
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from config import GenerationConfig, RunError, UserError
 from interop import export_model, load_model, open_model
-from interop.to_gguf import write_gguf
-from interop.to_transformers import write_transformers
 from training import train_model
 
 MARKED = "<think>hm</think>yes<search_start>q<search_end>"
@@ -47,9 +44,9 @@ def test_the_card_describes_the_exported_step_and_names_no_folder(configure, tra
 
 
 @pytest.mark.parametrize(("dtype", "expected"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])
-def test_half_precision_stores_the_rounded_weights(tokenizer, tmp_path, dtype, expected):
+def test_half_precision_stores_the_rounded_weights(export, tmp_path, dtype, expected):
     model = lively_model()
-    write_transformers(as_stored(model, tokenizer), out := tmp_path / "out", dtype=dtype)
+    export(model, out := tmp_path / "out", dtype=dtype)
     assert {weight.dtype for weight in load_file(out / "model.safetensors").values()} == {expected}
     assert AutoModelForCausalLM.from_pretrained(out).dtype == expected
     assert torch.equal(load_model(out)[0].head.weight[:300], model.head.weight[:300].to(expected).float())
@@ -59,50 +56,47 @@ def test_half_precision_stores_the_rounded_weights(tokenizer, tmp_path, dtype, e
     ("dtype", "kinds", "error"),
     [("fp16", ("F16", "F16"), 2**-11), ("bf16", ("BF16", "BF16"), 2**-8), ("q8_0", ("Q8_0", "F16"), 1 / 200)],
 )
-def test_gguf_in_fewer_bits_keeps_the_norms_and_says_what_it_cannot_quantise(
-    tokenizer, tmp_path, capsys, dtype, kinds, error
-):
+def test_gguf_in_fewer_bits_keeps_the_norms(export, tmp_path, dtype, kinds, error):
     model = lively_model(d_ff=48)
-    write_gguf(as_stored(model, tokenizer), tmp_path / "m.gguf", dtype=dtype)
+    export(model, tmp_path / "m.gguf", "gguf", dtype=dtype)
     tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "m.gguf").tensors}
     found = [tensors[f"{name}.weight"].tensor_type.name for name in ("output", "blk.0.ffn_down", "output_norm")]
-    assert found == [*kinds, "F32"] and ("2 of them are in fp16" in capsys.readouterr().err) == (dtype == "q8_0")
+    assert found == [*kinds, "F32"]
     head, stored = model.head.weight[:300], tensors["output.weight"]
     restored = torch.tensor(gguf.quants.dequantize(stored.data, stored.tensor_type))
     assert (restored - head).abs().max() <= error * head.abs().max()
 
 
-def test_a_type_that_cannot_hold_the_weights_is_refused(tokenizer, trained_run, tmp_path):
+def test_a_type_that_cannot_hold_the_weights_is_refused(export, trained_run, tmp_path):
     model = lively_model()
     model.embedding.weight.data[20, 0] = 1e5
-    for write in (write_transformers, write_gguf):
+    for format in ("transformers", "gguf"):
         with pytest.raises(UserError, match="beyond the range of fp16"):
-            write(as_stored(model, tokenizer), tmp_path / write.__name__, dtype="fp16")
+            export(model, tmp_path / format, format, "fp16")
     with pytest.raises(UserError, match="q8_0 is for --format gguf"):
         export_model(trained_run, "transformers", tmp_path / "out", dtype="q8_0")
 
 
-def test_other_programs_show_the_markers_and_we_still_read_their_spelling_as_text(tokenizer, tmp_path):
-    write_transformers(stored := as_stored(lively_model(), tokenizer), out := tmp_path / "out")
+def test_other_programs_show_the_markers_and_we_still_read_their_spelling_as_text(tokenizer, export, tmp_path):
+    out = export(lively_model(), tmp_path / "out")
     theirs = AutoTokenizer.from_pretrained(out)
     assert theirs.decode(theirs(f"<ai>{MARKED}</s>").input_ids, skip_special_tokens=True) == MARKED
     for ours in (tokenizer, load_model(out)[1]):
         assert not set(ours.encode(MARKED)) & set(tokenizer.special_ids.values())
 
-    write_gguf(stored, tmp_path / "m.gguf")
+    export(lively_model(), tmp_path / "m.gguf", "gguf")
     kinds = gguf.GGUFReader(tmp_path / "m.gguf").fields["tokenizer.ggml.token_type"].contents()
     shown = [index for index, kind in enumerate(kinds) if kind == gguf.TokenType.USER_DEFINED]
     assert tokenizer.decode(shown) == "<search_start><search_end><think></think>"
 
 
-def test_exports_have_the_sampling_settings_and_only_firstlight_reads_the_length(tokenizer, tmp_path):
+def test_exports_have_the_sampling_settings_and_only_firstlight_reads_the_length(export, tmp_path):
     settings = GenerationConfig(temperature=0.5, top_k=7, top_p=0.75, repetition_penalty=1.25, max_new_tokens=3)
-    stored = replace(as_stored(lively_model(), tokenizer), generation=settings)
-    out = export_model(stored, "transformers", tmp_path / "out")
+    out = export(lively_model(), tmp_path / "out", generation=settings)
     theirs = AutoModelForCausalLM.from_pretrained(out)
     assert theirs.generate(torch.tensor([[0, 40]]), max_length=12, eos_token_id=None).shape == (1, 12)
     assert theirs.generation_config.top_k == 7 and open_model(out).generation == settings
-    fields = gguf.GGUFReader(export_model(stored, "gguf", tmp_path / "m.gguf")).fields
+    fields = gguf.GGUFReader(export(lively_model(), tmp_path / "m.gguf", "gguf", generation=settings)).fields
     keys = gguf.Keys.General
     names = (keys.SAMPLING_TEMP, keys.SAMPLING_TOP_K, keys.SAMPLING_TOP_P, keys.SAMPLING_PENALTY_REPEAT)
     assert [fields[name].contents() for name in names] == [0.5, 7, 0.75, 1.25]
@@ -112,23 +106,23 @@ def test_exports_have_the_sampling_settings_and_only_firstlight_reads_the_length
 @pytest.mark.parametrize(("umask", "mode"), [(0o002, 0o664), (0o027, 0o640)])
 def test_checkpoints_and_exports_follow_the_umask(configure, trained_run, tmp_path, request, umask, mode):
     request.addfinalizer(partial(os.umask, os.umask(umask)))
-    train_model(config := configure(training__init_from=trained_run, training__max_steps=1, lora={}))
+    base = export_model(trained_run, "transformers", tmp_path / "out")
+    train_model(config := configure(training__init_from=base, training__max_steps=1, lora={}))
     for format in ("peft", "gguf"):
         export_model(config.run_dir, format, tmp_path / f"out.{format}")
-    export_model(trained_run, "transformers", tmp_path / "out")
     files = [*tmp_path.rglob("*.safetensors"), tmp_path / "out.gguf"]
     assert [stat.S_IMODE(file.stat().st_mode) for file in files] == [mode] * 5
 
 
 @pytest.mark.parametrize(("format", "room"), [("transformers", 0.5), ("gguf", 0.5), ("gguf", 0.9999)])
-def test_an_export_that_does_not_fit_is_one_error_and_leaves_nothing(tokenizer, tmp_path, format, room):
-    resource, stored = pytest.importorskip("resource"), as_stored(lively_model(tie_embeddings=True), tokenizer)
-    size = (whole := export_model(stored, "gguf", tmp_path / "whole.gguf")).stat().st_size
+def test_an_export_that_does_not_fit_is_one_error_and_leaves_nothing(export, tmp_path, format, room):
+    resource, model = pytest.importorskip("resource"), lively_model(tie_embeddings=True)
+    size = (whole := export(model, tmp_path / "whole.gguf", "gguf")).stat().st_size
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     with pytest.raises(RunError, match="Cannot write .*out.*free some space"):
         resource.setrlimit(resource.RLIMIT_FSIZE, (int(size * room), limits[1]))
         try:
-            export_model(stored, format, tmp_path / "out")
+            export(model, tmp_path / "out", format)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert list(tmp_path.iterdir()) == [whole]

@@ -10,15 +10,16 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from fixtures import ROOT, as_stored, lively_model, prose, wait_for, write_jsonl
+from fixtures import ROOT, lively_model, prose, wait_for, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from config import GenerationConfig, TokenizerConfig
 from evaluation import evaluate_model
-from generation import generate, generate_tokens
+from generation import generate
+from model.sampling import continue_ids
 from interop import export_model, load_model, open_model
-from interop.to_gguf import write_gguf
-from tokenizer import ChatEncoder, Message, train_tokenizer
+from tokenizer import train_tokenizer
+from tokenizer.chat import ChatEncoder, Message
 from training import train_model
 
 pytestmark = pytest.mark.interop
@@ -90,7 +91,7 @@ def llama_server(path):
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "llama", "smollm2"])
-def test_llama_cpp_tokenizes_and_continues_as_we_do(tmp_path, kind):
+def test_llama_cpp_tokenizes_and_continues_as_we_do(export, tmp_path, kind):
     if kind == "smollm2":
         model, tokenizer = load_model(SMOL)
         export_model(SMOL, "gguf", tmp_path / "m.gguf")
@@ -102,7 +103,7 @@ def test_llama_cpp_tokenizes_and_continues_as_we_do(tmp_path, kind):
         # The server refuses to return broken UTF-8, so only printable tokens may win.
         texts = [tokenizer.decode([index]) for index in range(tokenizer.vocab_size)]
         model.head_weight.data[[index for index, text in enumerate(texts) if index <= 10 or "\ufffd" in text]] *= 0.1
-        write_gguf(as_stored(model, tokenizer), tmp_path / "m.gguf")
+        export(model, tmp_path / "m.gguf", "gguf", tokenizer=tokenizer)
     ids = tokenizer.encode_prompt(MIXED)
     with llama_server(tmp_path / "m.gguf") as ask:
         defaults = ask("completion", prompt=ids, n_predict=1)["generation_settings"]
@@ -110,7 +111,7 @@ def test_llama_cpp_tokenizes_and_continues_as_we_do(tmp_path, kind):
         assert defaults["samplers"] == ["penalties", "temperature", "top_k", "top_p"]
         assert ask("tokenize", content=MIXED, add_special=True)["tokens"] == ids
         continued = ask("completion", prompt=ids, temperature=0, n_predict=24, return_tokens=True)["tokens"]
-        assert continued == [token for (token,) in generate_tokens(model, [ids], GREEDY)]
+        assert continued == continue_ids(model, [ids], GREEDY)[0]
         rendered = ask("apply-template", messages=[{"role": turn.role, "content": turn.content} for turn in CHAT])[
             "prompt"
         ]

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from config import GenerationConfig, UserError
 from evaluation import compare_models, evaluate_model, format_comparison
-from generation import generate_tokens
+from model.sampling import continue_ids
 from interop import export_model, load_model, open_model
 from model import IGNORED
 from training import Trainer
@@ -62,22 +62,30 @@ def test_logits_packed_documents_and_greedy_text_are_those_of_transformers(saved
     torch.testing.assert_close(model(TOKENS, positions).flatten(0, 1), alone, atol=1e-4, rtol=0)
 
     prompts = [TOKENS[0, :9].tolist(), TOKENS[1, :3].tolist()]
-    steps = list(generate_tokens(model, prompts, greedy := GenerationConfig(temperature=0, max_new_tokens=6)))
-    for ids, ours in zip(prompts, zip(*steps, strict=True), strict=True):
+    steps = continue_ids(model, prompts, greedy := GenerationConfig(temperature=0, max_new_tokens=6))
+    for ids, ours in zip(prompts, steps, strict=True):
         assert theirs(torch.tensor([[*ids, *ours]])).logits[0, -7:-1].argmax(dim=1).tolist() == list(ours)
+    with torch.no_grad():  # the choices of a task share their prompt
+        model.decode(TOKENS[:, :12], None, cache := model.new_cache(20))
+        shared = model.project(model.decode(TOKENS[[0, 0, 1], 12:], None, model.select_cache(cache, [0, 0, 1])))
+    torch.testing.assert_close(shared, theirs(TOKENS).logits[[0, 0, 1], 12:], atol=1e-4, rtol=0)
     model._cache_name = "absent"  # as for an architecture that returns no cache
-    assert list(generate_tokens(model, prompts, greedy)) == steps
+    assert continue_ids(model, prompts, greedy) == steps
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "gemma2"])
-def test_gradients_are_those_of_transformers(saved, configure, kind):
-    folder = saved(kind, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
+def test_gradients_are_those_of_transformers_with_recomputed_layers_and_no_dropout(saved, configure, kind):
+    folder = saved(kind)
     config = configure(training__init_from=folder, model={}, tokenizer={}, runtime__activation_checkpointing=True)
-    objective, theirs = Trainer(config).train_step.objective, AutoModelForCausalLM.from_pretrained(folder)
+    objective, theirs = Trainer(config).train_step.objective.eval(), AutoModelForCausalLM.from_pretrained(folder)
+    passes = []
+    next(each for name, each in objective.named_modules() if name.endswith(".0.mlp")).register_forward_pre_hook(
+        lambda *_: passes.append(1)
+    )
     targets = TOKENS.roll(-1, 1).masked_fill(TOKENS % 3 == 0, IGNORED)
     objective(TOKENS, targets, torch.arange(20).repeat(2, 1) % 10, torch.ones(())).backward()
     F.cross_entropy(theirs(TOKENS.view(4, 10)).logits.flatten(0, 1), targets.flatten(), reduction="sum").backward()
-    assert objective.model.network.is_activation_checkpointing
+    assert len(passes) == 2
     for ours, expected in zip(objective.parameters(), theirs.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, expected.grad, atol=1e-3, rtol=1e-3)
 
@@ -95,6 +103,7 @@ def test_a_chat_fine_tune_learns_resumes_and_exports(saved, configure, tmp_path,
     moved = shutil.move(base, tmp_path / "moved")  # a checkpoint is complete in itself
     Trainer(stopped).fit()
     assert_same_run(straight, stopped)
+    shutil.move(moved, base)
 
     expected = trainer.model.eval()(TOKENS)
     out = export_model(straight.run_dir, "transformers", tmp_path / "out")
@@ -102,7 +111,7 @@ def test_a_chat_fine_tune_learns_resumes_and_exports(saved, configure, tmp_path,
     assert not any(str(tmp_path).encode() in file.read_bytes() for file in out.iterdir())
     if lora is not None:
         adapter = export_model(straight.run_dir, "peft", tmp_path / "adapter")
-        adapted = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(moved), adapter)
+        adapted = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), adapter)
         torch.testing.assert_close(adapted(TOKENS).logits, expected, atol=1e-4, rtol=0)
 
 
@@ -144,7 +153,7 @@ def test_no_code_kernel_or_pickle_that_a_folder_names_is_loaded(saved, tmp_path)
     config |= dict.fromkeys(("attn_implementation", "_attn_implementation_internal"), "no such kernel")
     (folder / "config.json").write_text(json.dumps(config))
     model, _ = load_model(folder)
-    assert not mark.exists() and "no such kernel" not in json.dumps(open_model(folder).architecture)
+    assert not mark.exists() and "no such kernel" not in json.dumps(model.architecture)
     Path(folder, "model.safetensors").unlink()
     torch.save(model.network.state_dict(), folder / "pytorch_model.bin")
     with pytest.raises(UserError, match="Only safetensors"):
@@ -155,7 +164,7 @@ def test_what_cannot_work_is_refused_by_name(saved, configure, tmp_path, monkeyp
     with pytest.raises(UserError, match="bert model is not causal"):
         load_model(saved("bert", intermediate_size=48))
     folder = saved("gpt2")
-    with pytest.raises(UserError, match="as a gpt2 model"):
+    with pytest.raises(UserError, match="own converter"):
         export_model(folder, "gguf", tmp_path / "m.gguf")
     with pytest.raises(UserError, match="names o_proj.*c_attn"):
         Trainer(configure(training__init_from=folder, model={}, tokenizer={}, lora={"targets": ["o_proj"]}))
