@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from checkpoint.folder import Checkpoint
 from checkpoint.tensors import check_shapes
-from config import GenerationConfig, ModelConfig, UserError, notice
+from config import GenerationConfig, ModelConfig, notice
 from model import build_model
 from tokenizer import Tokenizer
 

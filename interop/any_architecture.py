@@ -57,7 +57,9 @@ class ForeignFolder(ForeignCheckpoint):
             raise UserError(f"Cannot read {self.name}: {error} {ONLY_SAFETENSORS}") from None
         unfilled = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
         if unfilled:
-            raise UserError(f"{self.name} does not fit its config.json: {min(unfilled)} is missing, or differs in shape.")
+            raise UserError(
+                f"{self.name} does not fit its config.json: {min(unfilled)} is missing, or differs in shape."
+            )
         weights = network.state_dict(prefix="network.")
         for name, target in model.state_dict().items():
             if ".lora_" not in name:
@@ -74,7 +76,9 @@ def read_foreign_config(folder: Path) -> Any:
         theirs = transformers_config(config)
     except KeyError:
         kind = config.get("model_type")
-        raise UserError(f"{source}: transformers has no model_type {kind!r}, and a folder's code is never run.") from None
+        raise UserError(
+            f"{source}: transformers has no model_type {kind!r}, and a folder's code is never run."
+        ) from None
     except Exception as error:  # its validators raise errors of many kinds
         raise UserError(f"{source}: {error}") from None
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING

@@ -28,7 +28,14 @@ DEFAULTS: dict[Any, dict[str, Any]] = {  # what transformers assumes where confi
 }
 REQUIRED = {"vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size"}
 # Our decoder computes such a model only if the first settings are off, and the second are off or have these values.
-MUST_BE_OFF = ("attention_bias", "mlp_bias", "use_sliding_window", "rope_interleaved", "quantization_config", "auto_map")
+MUST_BE_OFF = (
+    "attention_bias",
+    "mlp_bias",
+    "use_sliding_window",
+    "rope_interleaved",
+    "quantization_config",
+    "auto_map",
+)
 EXACT = {"hidden_act": ("silu", "swish"), "rope_type": ("default",), "partial_rotary_factor": (1,)}
 
 

@@ -23,7 +23,7 @@ def open_model(name: str | Path) -> StoredModel:
     path = Path(name).expanduser()
     if (path / "config.json").is_file():
         return open_transformers(path)
-    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(name)) and not path.parent.exists():
+    if looks_like_hub_name(str(name)):
         return open_transformers(_download(str(name)))
     problem = "holds no model" if path.exists() else "does not exist"
     raise UserError(f"{name} {problem}. Name a run folder, a checkpoint, a transformers folder or a Hub model.")
@@ -51,3 +51,8 @@ def _download(name: str) -> Path:
     except Exception as error:  # the Hub's errors, and those of its HTTP client, share no base class
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"{name} is not a folder here, and could not be downloaded from the Hub: {reason}") from None
+
+
+def looks_like_hub_name(name: str) -> bool:
+    """Return whether this is `owner/name`, with no folder called `owner` here."""
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not Path(name).parent.exists()

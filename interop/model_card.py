@@ -45,10 +45,16 @@ def write_model_card(stored: StoredModel, parameters: int, has_source: bool, fol
         rows |= _describe_training(run)
     if run and run.path.resolve().parent.name == "checkpoints":  # which is still in its run folder
         logged = [row for row in read_metrics(run.path.resolve().parents[1]) if row["step"] <= run.step]
-        _plot(logged, ("grpo/reward", "validation/reward") if run.config.grpo else ("train/loss", "validation/loss"), folder)
+        _plot(
+            logged,
+            ("grpo/reward", "validation/reward") if run.config.grpo else ("train/loss", "validation/loss"),
+            folder,
+        )
     for row in logged:
         when = "" if row["step"] == run.step else f" at step {row['step']:,}"
-        rows |= {_code(key): f"{row[key]:.4f}{when}" for key in row if re.fullmatch(SCORE, key) and row[key] is not None}
+        rows |= {
+            _code(key): f"{row[key]:.4f}{when}" for key in row if re.fullmatch(SCORE, key) and row[key] is not None
+        }
     values = {"parameters": f"{parameters:,}", "has_source": has_source, "is_chat": stored.is_chat, "rows": rows}
     card = ModelCard.from_template(header, template_str=TEMPLATE, has_curve=bool(logged), **values)
     card.save(folder / "README.md")
@@ -59,7 +65,9 @@ def hub_name(name: str | None) -> str | None:
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        is_downloaded = name and not Path(name).exists() and isinstance(try_to_load_from_cache(name, "config.json"), str)
+        is_downloaded = (
+            name and not Path(name).exists() and isinstance(try_to_load_from_cache(name, "config.json"), str)
+        )
     except ValueError:  # it is no valid name
         return None
     return name if is_downloaded else None

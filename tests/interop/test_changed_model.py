@@ -8,10 +8,10 @@ import torch
 from fixtures import ROOT, lively_model, series
 from torch import nn
 
+from checkpoint import changed_code, probe
 from config import UserError, get_config
 from evaluation import evaluate_model
 from examples.new_block import ParallelBlock
-from checkpoint import changed_code, probe
 from interop import export_model, load_model, save_model, to_transformers
 from model import GPT, attention, block, objective
 from model.attention import Attention

@@ -73,7 +73,9 @@ def test_lora_teaches_an_imported_base_to_end_its_turn(tune, tmp_path, kind, tie
     torch.testing.assert_close(adapted(TOKENS).logits, expected, atol=1e-4, rtol=0)
     torch.testing.assert_close(load_model(trainer.config.run_dir)[0](TOKENS), expected, atol=1e-4, rtol=0)
     if not tied:  # a random table that is frozen cannot write words
-        generator = pipeline("text-generation", str(export_model(trainer.config.run_dir, "transformers", tmp_path / "out")))
+        generator = pipeline(
+            "text-generation", str(export_model(trainer.config.run_dir, "transformers", tmp_path / "out"))
+        )
         for question, answer in ANSWERS.items():
             (result,) = generator([{"role": "user", "content": question}], do_sample=False, max_new_tokens=20)
             assert result["generated_text"][-1]["content"] == answer

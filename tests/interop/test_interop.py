@@ -10,10 +10,10 @@ from fixtures import lively_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from config import GenerationConfig, UserError
-from model.sampling import continue_ids
 from interop import export_model, load_model, save_model
 from model import GPT
 from model.interface import training_only
+from model.sampling import continue_ids
 from training import train_model
 
 TOKENS = torch.randint(300, (2, 20), generator=torch.Generator().manual_seed(0))

@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 from config import GenerationConfig, TokenizerConfig
 from evaluation import evaluate_model
 from generation import generate
-from model.sampling import continue_ids
 from interop import export_model, load_model, open_model
+from model.sampling import continue_ids
 from tokenizer import train_tokenizer
 from tokenizer.chat import ChatEncoder, Message
 from training import train_model

@@ -16,9 +16,9 @@ from transformers import AutoModelForCausalLM
 
 from config import GenerationConfig, UserError
 from evaluation import compare_models, evaluate_model, format_comparison
-from model.sampling import continue_ids
-from interop import export_model, load_model, open_model
+from interop import export_model, load_model
 from model import IGNORED
+from model.sampling import continue_ids
 from training import Trainer
 
 TOKENS = torch.randint(11, 300, (2, 20), generator=torch.Generator().manual_seed(0))
