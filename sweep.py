@@ -8,7 +8,7 @@ from config.arguments import add_settings_arguments, count
 
 
 def multiples(text: str) -> list[float]:
-    """An argument type: positive numbers, with commas between them."""
+    """Parse positive numbers with commas between them."""
     numbers = [float(number) for number in text.split(",")]
     if not all(0 < number < math.inf for number in numbers):
         raise argparse.ArgumentTypeError("each must be above 0")
@@ -29,7 +29,7 @@ def main() -> None:
     add("--seeds", type=count, default=3, metavar="N", help="default: %(default)s")
     add("--tune-seeds", type=count, default=1, metavar="N", help="for each value of --tune. default: %(default)s")
     add("--jobs", type=count, default=1, metavar="N", help="train N runs at once, each on its own cores or card")
-    add("--rerun", action="store_true", help="train again the runs that had other code or data")
+    add("--rerun", action="store_true", help="move the runs of other code or data to superseded/")
     arguments = parser.parse_args()
     if arguments.against == "":
         parser.error("--against is empty. Name a revision, such as HEAD.")
@@ -41,10 +41,8 @@ def main() -> None:
 
     from experiments.sweep import sweep
 
-    options = {
-        name: getattr(arguments, name) for name in ("against", "tune", "tune_seeds", "verdict", "lengths", "jobs")
-    }
-    print(sweep(config, arguments.vary, arguments.seeds, arguments.rerun, arms=arguments.arm, **options))
+    options = {name: getattr(arguments, name) for name in ("against", "tune", "tune_seeds", "verdict", "lengths")}
+    print(sweep(config, arguments.vary, arguments.seeds, arguments.rerun, arguments.arm, arguments.jobs, **options))
 
 
 if __name__ == "__main__":

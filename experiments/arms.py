@@ -9,8 +9,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any, Self
 
-from config import UserError, get_config
+from config import Config, UserError, get_config
 from config.flat import ALIASES
+from config.loading import sections
 
 Variant = tuple[str, ...]  # overrides
 
@@ -37,25 +38,29 @@ class Arm:
 
     @property
     def folder(self) -> str:
-        """It names the settings and the code, so an arm that has changed never takes over the older one's runs."""
-        label = f"{self.label}-{self.code.name}" if self.code else self.label
-        name = ",".join(filter(None, (label, *self.overrides)))
+        """Its name and settings, as the start of a folder's name."""
+        name = ",".join(filter(None, (self.label, *self.overrides)))
         safe = re.sub(r"[^\w.,=-]", "_", name)[:100]
         return safe if safe == name else f"{safe}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
 
     def adding(self, *overrides: str) -> Self:
-        """The same arm with more settings."""
+        """Return the same arm with more settings."""
         return replace(self, added=(*self.added, *overrides))
 
 
+def short_hash(*values: Any) -> str:
+    """Hash JSON values into eight characters."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:8]
+
+
 def key_of(override: str) -> str:
-    """The full name of the setting that `key=value` sets."""
+    """Return the full name of the setting that `key=value` sets."""
     key = override.partition("=")[0]
     return ALIASES.get(key, key)
 
 
 def parse_variants(varied: Sequence[str], flag: str = "--vary") -> list[Variant]:
-    """Every combination of the arguments, each of which is `section.key=a,b`."""
+    """List every combination of the arguments, each of which is `section.key=a,b`."""
     axes = []
     for argument in varied:
         key, _, text = argument.partition("=")
@@ -72,11 +77,17 @@ def parse_variants(varied: Sequence[str], flag: str = "--vary") -> list[Variant]
 
 
 def parse_arm(text: str) -> Arm:
-    """From `NAME key=value ...`. A value may have spaces, as a JSON list does."""
+    """Parse `NAME key=value ...`. A value may have spaces, as a JSON list does."""
     label, *own = re.split(r"\s+(?=[\w.]+=)", text.strip())
     if not re.fullmatch(r"\w[^\s=]*", label):
         raise UserError(f"--arm {text!r} must be a one-word name and then its settings, such as 'wide model.d_ff=512'.")
     return Arm(label, tuple(own))
+
+
+def is_setting(key: str) -> bool:
+    """Tell whether a name is a section, or a key that its section has."""
+    section, _, name = key.partition(".")
+    return name in sections()[section].model_fields if name and section in sections() else key in Config.model_fields
 
 
 def check_arms(arms: Sequence[Arm], choices: Sequence[Variant], base: dict[str, Any]) -> None:
@@ -88,17 +99,16 @@ def check_arms(arms: Sequence[Arm], choices: Sequence[Variant], base: dict[str, 
             raise UserError(f"Two arms are called {arm.name}. Give each a name of its own.")
         if "run_dir" in keys:
             raise UserError(f"The arm {arm.name} cannot have a run_dir. Name the sweep's folder with --set run_dir=...")
-        if twice := [key for key in keys if keys.count(key) > 1]:
+        twice = [key for key in keys if keys.count(key) > 1]
+        if twice:
             raise UserError(f"{arm.name} gets {twice[0]} twice from --arm, --vary and --tune. Keep one.")
-        try:
-            get_config(base, (*arm.overrides, *choice))
-        except UserError as error:
-            if "unknown key" in str(error) or "is not a section" in str(error):
-                raise
+        for key in keys:
+            if not is_setting(key):
+                get_config(base, (*arm.overrides, *choice))  # which names the nearest key
 
 
 def baseline_of(arm: Arm, arms: Sequence[Arm]) -> Arm:
-    """The first arm with the same varied learning rate. If nothing else varies, the rates are what is compared."""
+    """Find the first arm with the same varied learning rate. If nothing else varies, the rates are compared."""
 
     def rate(each: Arm) -> list[str]:
         return [override for override in each.varied if key_of(override) == "optimizer.lr"]
@@ -108,7 +118,7 @@ def baseline_of(arm: Arm, arms: Sequence[Arm]) -> Arm:
 
 
 def edges(choice: Variant, choices: Sequence[Variant]) -> list[str]:
-    """The chosen numbers that are the lowest or the highest of those tried."""
+    """List the chosen numbers that are the lowest or the highest of those tried."""
     found = []
     for override, axis in zip(choice, zip(*choices, strict=True), strict=True):
         try:

@@ -1,50 +1,36 @@
-"""Scripts in processes of their own, several at once, so that one failure ends only itself."""
+"""Each run is a process of its own, on its own share of the machine, so that one failure ends only itself."""
 
 import os
 import subprocess
 import sys
-import time
-from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
-from config import notice
+from config import RunError
 from config.signals import StopSignals
 
 
 @dataclass(frozen=True)
-class Job:
-    """A script and its arguments. It imports the packages in `code`, and prints to `log` or else to standard error."""
-
-    title: str
-    command: tuple[str | Path, ...]
-    code: Path
-    log: Path | None = None
-
-
-@dataclass(frozen=True)
 class Slot:
-    """The share of the machine that one job gets. By default, that is all of it."""
+    """The share of the machine that one process gets. By default, that is all of it."""
 
     cores: list[int] = field(default_factory=list)
     environment: dict[str, str] = field(default_factory=dict)
 
 
 def share_machine(jobs: int, device: str) -> list[Slot]:
-    """A slot for each job, with cores of its own, and a card of its own if the runs use CUDA."""
-    if jobs == 1:
-        return [Slot()]
+    """Make up to `jobs` slots, each with cores of its own, and a card of its own if the runs use CUDA."""
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
     cards = [str(index) for index in range(torch.cuda.device_count() if device in ("auto", "cuda") else 0)]
-    if cards and (visible := os.environ.get("CUDA_VISIBLE_DEVICES")):
-        cards = visible.split(",")[: len(cards)]
+    if cards and os.environ.get("CUDA_VISIBLE_DEVICES"):
+        cards = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[: len(cards)]
     has_one_device = device.startswith(("cuda:", "mps")) or (device == "auto" and torch.backends.mps.is_available())
-    count = 1 if has_one_device else min(jobs, len(cores), len(cards) or jobs)
-    if count < jobs:
-        notice(f"Each job needs its own cores or card, so runs go {count} at a time here, and not {jobs}.")
+    count = min(jobs, len(cores), len(cards) or jobs)
+    if has_one_device or count == 1:
+        return [Slot()]
     threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, torch.get_num_threads() // count))}
     return [
         Slot(cores[index::count], threads | ({"CUDA_VISIBLE_DEVICES": cards[index]} if cards else {}))
@@ -52,48 +38,21 @@ def share_machine(jobs: int, device: str) -> list[Slot]:
     ]
 
 
-def start(job: Job, slot: Slot) -> subprocess.Popen[bytes]:
-    """The process keeps our working directory, from which the settings' relative paths start."""
-    path = os.pathsep.join(filter(None, (str(job.code), os.environ.get("PYTHONPATH"))))
+def run_job(settings: Path, code: Path, slot: Slot, signals: StopSignals) -> None:
+    """Run the train.py in `code`, from our working directory. After a stop signal, wait until it has saved."""
+    child = [sys.executable, "-P", str(Path(__file__).with_name("child.py")), str(os.getpid())]
+    command = [*child, str(code / "train.py"), "--config", str(settings)]
+    path = os.pathsep.join(filter(None, (str(code), os.environ.get("PYTHONPATH"))))
     environment = os.environ | slot.environment | {"PYTHONPATH": path}
-    with job.log.open("wb") if job.log else nullcontext(2) as output:
-        process = subprocess.Popen([sys.executable, "-P", *job.command], stdout=output, stderr=output, env=environment)
+    log = settings.with_suffix(".log") if slot.cores else None  # the lines of several processes would mingle
+    with log.open("wb") if log else nullcontext(2) as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
     if slot.cores and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(process.pid, slot.cores)
-    return process
-
-
-def run_jobs(jobs: Sequence[Job], slots: Sequence[Slot]) -> dict[Job, str]:
-    """Returns the cause of each failure. After a stop signal, it waits until every process has saved and left."""
-    waiting, failures, signals = list(jobs), {}, StopSignals()
-    running: dict[int, tuple[Job, subprocess.Popen[bytes]]] = {}  # by slot
-    with signals.listening():
-        try:
-            while (waiting or running) and not signals.heard:
-                for index, slot in enumerate(slots):
-                    if waiting and index not in running:
-                        job = waiting.pop(0)
-                        notice(f"== {job.title}")
-                        running[index] = job, start(job, slot)
-                time.sleep(0.02)
-                for index, (job, process) in list(running.items()):
-                    if (status := process.poll()) is not None:
-                        del running[index]
-                        if status:
-                            failures[job] = _describe_failure(job, status)
-                            notice(f"{job.title} failed: {failures[job]}")
-        finally:
-            for _, process in running.values():
-                process.terminate()
-            for _, process in running.values():
-                process.wait()
-    if signals.heard:
-        notice("The same command resumes the sweep.")
-        raise KeyboardInterrupt
-    return failures
-
-
-def _describe_failure(job: Job, status: int) -> str:
-    lines = job.log.read_text("utf-8", errors="replace").strip().splitlines() if job.log else []
-    cause = f": {lines[-1].removeprefix('error: ')}" if lines else ""
-    return f"{Path(job.command[0]).name} exited with status {status}{cause}"
+    while process.returncode is None and not signals.heard:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(timeout=0.1)
+    process.terminate()
+    if process.wait():
+        last_line = log.read_text("utf-8", errors="replace").strip().splitlines()[-1:] if log else []
+        raise RunError(": ".join([f"train.py exited with status {process.returncode}", *last_line]))

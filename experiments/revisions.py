@@ -13,10 +13,10 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from checkpoint import write_atomically
-from config import UserError, notice
+from config import UserError
 from experiments.arms import Arm
-from training.reporting import provenance
-from training.reporting.provenance import NOT_TRAINING_CODE, ORIGIN_FILE, SOURCE_SUFFIXES, git, git_files, git_state
+from training import provenance
+from training.provenance import NOT_TRAINING_CODE, ORIGIN_FILE, SOURCE_SUFFIXES, git, git_files, git_state
 
 MOST_BYTES = 1_000_000  # a larger file in a package is a corpus or weights, and no part of the code
 CHECK_SETTINGS = "import sys, json, config; config.run_command(lambda: config.get_config(json.load(sys.stdin)))"
@@ -29,15 +29,11 @@ class Code:
     files: dict[str, bytes]
     origin: dict[str, Any]
 
-    def digest(self, prefix: str = "") -> str:
-        """A hash of the files under `prefix` that training can depend on."""
-        names = sorted(name for name in self.files if name.startswith(prefix))
-        names = [name for name in names if name.split("/")[0] not in (*NOT_TRAINING_CODE, "examples", "sweep.py")]
-        return hashlib.sha256(b"\0".join(name.encode() + self.files[name] for name in names)).hexdigest()[:8]
-
     def freeze(self, root: Path) -> Path:
-        """Copy the files to a folder under `root` that is named for their content, unless that is there already."""
-        folder = root.resolve() / "code" / self.digest()
+        """Copy the files to a folder under `root` that is named for those that training can depend on."""
+        ignored = (*NOT_TRAINING_CODE, "examples", "sweep.py")
+        contents = [name.encode() + self.files[name] for name in sorted(self.files) if name.split("/")[0] not in ignored]
+        folder = root.resolve() / "code" / hashlib.sha256(b"\0".join(contents)).hexdigest()[:8]
         if not (folder / ORIGIN_FILE).exists():  # which is written last
             # Without the first, git would list the copy among the user's untracked files.
             for name, content in ({".gitignore": b"*\n"} | self.files).items():
@@ -56,7 +52,7 @@ def _source_names(sizes: dict[str, int]) -> Iterable[str]:
 
 
 def working_tree() -> Code:
-    """The checkout as it is now, with its untracked files."""
+    """Read the checkout as it is now, with its untracked files."""
     root = provenance.ROOT
     if git(root, "rev-parse", "--git-dir") is None:
         raise UserError(f"--against needs git, and {root} is no git checkout. Commit it, or compare with --arm.")
@@ -65,22 +61,25 @@ def working_tree() -> Code:
 
 
 def revision(name: str) -> Code:
-    """The code of a commit."""
+    """Read the code of a commit."""
     found = git(provenance.ROOT, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
     commit = found.decode().strip() if found else ""
-    if not (archive := commit and git(provenance.ROOT, "archive", commit)):
+    archive = git(provenance.ROOT, "archive", commit) if commit else None
+    if not archive:
         raise UserError(f"--against {name}: {provenance.ROOT} has no such revision. `git log --oneline` lists them.")
     with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
         sizes = {member.name: member.size for member in tar if member.isfile()}
-        files = {name: file.read() for name in _source_names(sizes) if (file := tar.extractfile(name))}
+        files = {name: tar.extractfile(name).read() for name in _source_names(sizes)}  # type: ignore[union-attr]
     return Code(files, {"git_commit": commit, "git_diff": "", "git_untracked": {}})
 
 
 def arms_against(name: str, arms: Sequence[Arm], root: Path, settings: Iterable[dict[str, Any]]) -> list[Arm]:
-    """The revision as the baseline, and then `arms` on the working tree. The baseline must know all the `settings`."""
-    after, before = working_tree(), revision(name)
+    """Return the revision as the baseline, which must know all `settings`, and then `arms` on the working tree."""
+    after = working_tree()
+    before = revision(name)
     with TemporaryDirectory() as folder:
-        code, command = before.freeze(Path(folder)), [sys.executable, "-c", CHECK_SETTINGS]
+        code = before.freeze(Path(folder))
+        command = [sys.executable, "-c", CHECK_SETTINGS]
         for each in settings:
             check = subprocess.run(command, cwd=code, input=json.dumps(each), capture_output=True, text=True)
             if check.returncode:
@@ -88,16 +87,4 @@ def arms_against(name: str, arms: Sequence[Arm], root: Path, settings: Iterable[
                     f"{name} cannot take these settings: {check.stderr.splitlines()[-1].removeprefix('error: ')}\n"
                     "Give a setting that only the working tree has in --arm 'NAME key=value'."
                 )
-    if before.digest() == after.digest():
-        notice(f"The working tree has the same training code as {name}.")
-    elif before.digest("config/presets/") != after.digest("config/presets/"):
-        notice(f"The presets have changed since {name}, but every arm takes its settings from today's --config.")
     return [Arm(name, code=before.freeze(root)), *(replace(arm, code=after.freeze(root)) for arm in arms)]
-
-
-def tokenizer_name(code: Path | None) -> str:
-    """The file that arms share. Where the tokenizer's code is what has changed, each side trains its own."""
-    if code is None:
-        return "tokenizer.json"
-    files = {file.name: file.read_bytes() for file in code.glob("tokenizer/*.py")}
-    return f"tokenizer-{Code(files, {}).digest()}.json"

@@ -1,182 +1,222 @@
-"""A sweep's runs: their settings and folders, training those that are not done, and keeping stale ones apart."""
+"""A sweep's runs. Each one's folder is named by a hash of all that its result depends on, so none is ever stale."""
 
 import json
+import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count, product
 from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
 
-from checkpoint import write_atomically
-from config import Config, RunError, UserError, get_config, given_settings
-from experiments.arms import Arm, key_of
-from experiments.comparison import Result, read_result, write_hparams
-from experiments.jobs import Job, Slot, run_jobs
-from experiments.revisions import tokenizer_name
-from launch import World
-from launch.plan import open_data
+from checkpoint import read_metrics, write_atomically
+from checkpoint.folder import checksum
+from config import Config, RunError, UserError, get_config, given_settings, notice
+from config.signals import StopSignals
+from experiments.arms import Arm, key_of, short_hash
+from experiments.jobs import Slot, run_job
+from launch import World, addons
+from launch.data import open_data
 from launch.start import find_start
-from training.reporting.provenance import ROOT, code_hash, code_hashes
+from training.provenance import ROOT, code_hash
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished run's validations and costs. A run that learns from rewards has those in place of bits per byte."""
+
+    tokens: list[int]
+    seconds: list[float]
+    bits_per_byte: list[float]
+    epochs: float = 0.0  # of the source that was read most often
+    validation_bytes: int | None = None
+    rewards: list[float] = field(default_factory=list)
+    steps: int = 1
+    parameters: int = 0
+    flops_per_token: int = 0  # the mean over its stages
+    seed: int = 0
+    run_dir: str = ""
+
+    @property
+    def scores(self) -> list[float]:
+        """The rewards, or else the bits per byte."""
+        return self.rewards or self.bits_per_byte
+
+    @property
+    def tokens_per_second(self) -> float:
+        """The speed over the whole run."""
+        return self.tokens[-1] / self.seconds[-1]
 
 
 @dataclass
 class Runs:
-    """What became of one arm's seeds."""
+    """The results and the failures of one arm's seeds."""
 
     results: list[Result] = field(default_factory=list)
-    configs: list[Config] = field(default_factory=list)  # of those results
     failures: list[str] = field(default_factory=list)
 
     @property
     def scores(self) -> list[float]:
-        """The final bits per byte of each seed."""
-        return [result.bits_per_byte[-1] for result in self.results]
+        """The final score of each seed."""
+        return [result.scores[-1] for result in self.results]
 
 
 class Runner:
-    """Trains arms under the `run_dir` of `config`. With `rerun`, it repeats the runs of other code or data."""
+    """Trains arms in folders under the `run_dir` of `config`, as many at once as there are `slots`."""
 
     def __init__(self, config: Config, slots: Sequence[Slot], rerun: bool) -> None:
-        self.root, self.slots, self.rerun = Path(config.run_dir).expanduser(), slots, rerun
+        self.root = Path(config.run_dir).expanduser()
         self.base = given_settings(config)
         self.base["logging"]["tensorboard_dir"] = None
-        self.from_other_code: list[str] = []
+        self.slots = slots
+        self.rerun = rerun
+        self.shared_data: Any = None  # the first arm's, on which the shared tokenizer is trained
+        self.codes: dict[str, str | None] = {}  # by title, the hash of the checkout that each run began with
+        self._naming = threading.Lock()
 
     def config(self, arm: Arm, offset: int = 0) -> Config:
-        """The settings of the arm's run whose seed lies this far after its first."""
+        """Return the settings of the arm's run whose seed lies this far after its first."""
         config = get_config(self.base, arm.overrides)
         config.seed += offset
-        config.run_dir = str(self.root / arm.folder / f"seed-{config.seed}")
+        config.run_dir = str(self.root / arm.folder)
         has_own = any(key_of(override).startswith("tokenizer") for override in arm.overrides)
-        has_own |= any(override.startswith("data.") for override in arm.varied)
+        has_own |= any(override.startswith("data") for override in arm.varied)
         if not (has_own or config.tokenizer.file or config.training.init_from or config.training.resume_from):
-            config.tokenizer.file = str(self.root / tokenizer_name(arm.code))  # trained once, for all runs
+            code = [checksum(file) for file in sorted((arm.code or ROOT).glob("tokenizer/*.py"))]
+            file = self.root / f"tokenizer-{short_hash(code, self.base['tokenizer'], self.shared_data)}.json"
+            released = self.root / "tokenizer.json"  # releases up to format 3 named it so
+            config.tokenizer.file = str(released if released.exists() and not arm.code else file)
         return config
 
-    def valid_configs(self, arms: Sequence[Arm]) -> dict[Arm, Config]:
-        """The settings of each arm's first run, without the arms that will fail for theirs."""
-        configs = {}
-        for arm in arms:
-            with suppress(UserError):
-                configs[arm] = self.config(arm)
-        return configs
-
     def train(self, arms: Sequence[Arm], offsets: range) -> dict[Arm, Runs]:
-        """Train each arm with these seeds. A failure is noted, and the others go on."""
+        """Train each arm with these seeds, unless that has been done. A failure is noted, and the others go on."""
         runs = {arm: Runs() for arm in arms}
-        planned: list[tuple[Arm, str, Config]] = []
-        for offset, arm in product(offsets, runs):  # in this order, a slow hour hits all arms alike
+        signals = StopSignals()
+        free: SimpleQueue[Slot] = SimpleQueue()
+        for slot in self.slots:
+            free.put(slot)
+        futures = []
+        with signals.listening(), ThreadPoolExecutor(len(self.slots)) as pool:
+            for offset, arm in product(offsets, runs):  # in this order, a slow hour hits all arms alike
+                try:
+                    config = self.config(arm, offset)
+                except UserError as error:
+                    runs[arm].failures.append(f"{arm.name}: {error}")
+                    continue
+                title = f"{' '.join((arm.name, *arm.added))}, seed {config.seed}"
+                future = pool.submit(self._train, arm, title, config, free, signals)
+                futures.append((arm, title, future))
+                file = config.tokenizer.file or "hf:"
+                while not (file.startswith("hf:") or Path(file).expanduser().exists() or future.done()):
+                    wait([future], timeout=0.1)  # so that the first run trains the tokenizer for all
+        _stop_if_asked(signals)
+        for arm, title, future in futures:
             try:
-                config = self.config(arm, offset)
-                planned.append((arm, f"{' '.join((arm.name, *arm.added))}, seed {config.seed}", config))
-            except UserError as error:
-                runs[arm].failures.append(f"{arm.name}: {error}")
-        self._set_aside_stale([(arm, config) for arm, _, config in planned])
-
-        has_logs = len(self.slots) > 1  # since their lines would mingle
-        jobs = {
-            title: _job(title, config, arm.code, has_logs) for arm, title, config in planned if not _is_done(config)
-        }
-        failures = run_jobs(list(jobs.values()), self.slots)
-        for arm, title, config in planned:
-            try:
-                result = _collect(config, failures.get(jobs[title]) if title in jobs else None)
-            except RunError as error:
+                runs[arm].results.append(future.result())
+            except (RunError, UserError) as error:
                 runs[arm].failures.append(f"{title}: {error}")
-                continue
-            runs[arm].results.append(result)
-            runs[arm].configs.append(config)
-            run_dir, named = Path(config.run_dir), (f"arm={arm.label}",) if arm.label else ()
-            write_hparams(self._hparams(run_dir), (*named, *arm.overrides), config.seed, result)
-            if _is_from_other_code(arm, run_dir):
-                self.from_other_code.append(title)
         return runs
 
-    def _hparams(self, run_dir: Path) -> Path:
-        return self.root / "hparams" / run_dir.relative_to(self.root)
+    def _train(self, arm: Arm, title: str, config: Config, free: SimpleQueue[Slot], signals: StopSignals) -> Result:
+        if signals.heard:
+            raise RunError("The sweep was stopped.")
+        with self._naming:
+            config.run_dir = str(self._folder(arm, title, config))
+        slot = free.get()
+        try:
+            return _train(config, title, arm.code or ROOT, slot, signals)
+        finally:
+            free.put(slot)
 
-    def _set_aside_stale(self, runs: Sequence[tuple[Arm, Config]]) -> None:
-        outdated = [config.run_dir for _, config in runs if _has_other_data(config)]
-        if outdated and not self.rerun:
-            raise UserError(
-                f"The data has changed since {len(outdated)} of the runs began, such as {outdated[0]}, so their "
-                "results cannot stand beside new ones. Restore it, choose another run_dir, or add --rerun to train "
-                "them again."
-            )
-        for arm, config in runs:
-            run_dir = Path(config.run_dir)
-            if self.rerun and (config.run_dir in outdated or _is_from_other_code(arm, run_dir)):
-                _set_aside(run_dir, self.root)
-                _set_aside(self._hparams(run_dir), self.root)
+    def _folder(self, arm: Arm, title: str, config: Config) -> Path:
+        """Name a run's folder as it starts, since the user may have edited the code or the data meanwhile."""
+        settings = given_settings(config) | {"run_dir": None, "seed": None, "logging": None}
+        code = arm.code.name if arm.code else code_hash()
+        inputs = identify_inputs(config)
+        folder = self.root / f"{arm.folder}-{short_hash(settings, code, inputs)}" / f"seed-{config.seed}"
+        released = self.root / arm.folder / folder.name  # releases up to format 3 had no hash
+        for other in (released, *self.root.glob(f"{arm.folder}-{'[0-9a-f]' * 8}/{folder.name}")):
+            if self.rerun and other.exists() and other != folder:
+                places = (self.root / "superseded" / str(number) / other.relative_to(self.root) for number in count(1))
+                place = next(place for place in places if not place.exists())
+                place.parent.mkdir(parents=True, exist_ok=True)
+                other.rename(place)
+        if released.exists() and not (arm.code or inputs["weights"]):  # train.py refuses other settings or data
+            self.codes[title] = None
+            return released
+        if not arm.code:
+            self.codes[title] = code
+        return folder
+
+
+def identify_inputs(config: Config) -> dict[str, Any]:
+    """Return the fingerprints of a run's training data, its validation data and the weights that it starts from."""
+    config, start = find_start(config, World())
+    splits = open_data(addons.prepare_settings(config), start, World(), documents=None, write=True)
+    weights = None
+    if start.base and start.base.checkpoint:
+        weights = start.base.checkpoint.manifest["files"]
+    elif start.base:
+        weights = [checksum(file) for file in sorted(Path(start.base.name).iterdir()) if file.is_file()]
+    return {"train": splits.state(), "validation": list(splits.validation_state().values()), "weights": weights}
 
 
 def run_one(config: Config) -> Result:
     """Train in a process of its own, unless the run has already finished with these settings."""
-    jobs = [] if _is_done(config) else [_job(config.run_dir, config, code=None, has_log=False)]
-    return _collect(config, next(iter(run_jobs(jobs, [Slot()]).values()), None))
+    signals = StopSignals()
+    try:
+        with signals.listening():
+            return _train(config, config.run_dir, ROOT, Slot(), signals)
+    finally:
+        _stop_if_asked(signals)
 
 
-def _as_json(config: Config) -> str:
-    return json.dumps(given_settings(config), indent=2)
+def _stop_if_asked(signals: StopSignals) -> None:
+    if signals.heard:
+        notice("The same command resumes the sweep.")
+        raise KeyboardInterrupt
 
 
-def _is_done(config: Config) -> bool:
-    done = Path(config.run_dir, ".finished-with")
-    return done.exists() and done.read_text() == _as_json(config)
-
-
-def _job(title: str, config: Config, code: Path | None, has_log: bool) -> Job:
-    settings_file, code = Path(config.run_dir).with_suffix(".json"), code or ROOT
-    write_atomically(settings_file, _as_json(config))
-    log = settings_file.with_suffix(".log") if has_log else None
-    return Job(title, (code / "train.py", "--config", settings_file), code, log)
-
-
-def _collect(config: Config, failure: str | None) -> Result:
-    if failure:
-        raise RunError(failure)
-    result = read_result(Path(config.run_dir))
-    write_atomically(Path(config.run_dir, ".finished-with"), _as_json(config))
+def _train(config: Config, title: str, code: Path, slot: Slot, signals: StopSignals) -> Result:
+    folder = Path(config.run_dir)
+    settings = json.dumps(given_settings(config), indent=2)
+    if not (folder / ".finished").exists() or (folder / ".finished").read_text() != settings + _tokenizer_sum(config):
+        notice(f"== {title}")
+        write_atomically(folder.with_suffix(".json"), settings)
+        run_job(folder.with_suffix(".json"), code, slot, signals)
+    result = _read_result(folder, config.seed)
+    write_atomically(folder / ".finished", settings + _tokenizer_sum(config))
     return result
 
 
-def check_same_validation(configs: dict[Arm, Config]) -> None:
-    """Refuse arms that would be scored on different text."""
-    texts: dict[tuple[str, ...], str] = {}
-    for arm, config in configs.items():
-        with suppress(UserError):  # the run will fail, and say why
-            splits = open_data(*find_start(config, World()), World(), documents=None, write=True)
-            texts.setdefault(tuple(splits.validation_state().values()), " ".join((arm.name, *arm.added)))
-    if len(texts) > 1:
-        raise UserError(
-            f"{' and '.join(list(texts.values())[:2])} would be scored on different text, so their scores cannot be "
-            "compared. Name one data.validation for all variants."
-        )
+def _tokenizer_sum(config: Config) -> str:
+    """The tokenizer is no part of a folder's name, since the first run may be the one that makes its file."""
+    with suppress(OSError):
+        return checksum(Path(config.tokenizer.file or "").expanduser())
+    return ""
 
 
-def _has_other_data(config: Config) -> bool:
-    """Whether the run has begun, on other training or validation data than there is now."""
-    try:
-        config, start = find_start(config, World())
-    except UserError:  # the run will fail, and say why
-        return False
-    if start.resumed is None:
-        return False
-    try:
-        splits = open_data(config, start, World(), documents=None, write=True)
-    except UserError:
-        return True
-    return start.resumed.validation not in (None, splits.validation_state())
-
-
-def _is_from_other_code(arm: Arm, run_dir: Path) -> bool:
-    """A frozen copy cannot change."""
-    return not arm.code and (run_dir / "metrics.jsonl").exists() and code_hashes(run_dir) != {code_hash()}
-
-
-def _set_aside(folder: Path, root: Path) -> None:
-    if folder.exists():
-        places = (root / "superseded" / str(number) / folder.relative_to(root) for number in count(1))
-        place = next(place for place in places if not place.exists())
-        place.parent.mkdir(parents=True, exist_ok=True)
-        folder.rename(place)
+def _read_result(folder: Path, seed: int) -> Result:
+    steps: dict[int, dict[str, Any]] = {}
+    for row in read_metrics(folder):
+        steps.setdefault(row["step"], {}).update(row)
+    has_rewards = any("validation/reward" in row for row in steps.values())
+    key = "validation/reward" if has_rewards else "validation/bits_per_byte"
+    rows = [row for row in steps.values() if row.get(key) is not None and "train/tokens" in row]
+    if not rows or rows[-1]["step"] != rows[-1]["total_steps"]:
+        raise RunError(f"{folder} has no {key} at its last step. It diverged, or its tokenizer loses some of the text.")
+    scores = [row[key] for row in rows]
+    return Result(
+        tokens=[row["train/tokens"] for row in rows],
+        seconds=[row["speed/train_seconds"] for row in rows],
+        bits_per_byte=[] if has_rewards else scores,
+        epochs=max((value for name, value in rows[-1].items() if name.endswith("/epochs")), default=0.0),
+        validation_bytes=rows[-1].get("validation/bytes"),
+        rewards=scores if has_rewards else [],
+        steps=rows[-1]["step"],
+        seed=seed,
+        run_dir=str(folder),
+        **json.loads((folder / ".costs.json").read_bytes()),
+    )

@@ -1,21 +1,19 @@
-"""A sweep from start to end: check the arms, measure them, tune them, train them, and report."""
+"""A sweep from start to end: check the arms, tune them, train them and the baseline's other lengths, and report."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from statistics import mean
 
 from config import Config, RunError, UserError, given_settings, notice
-from experiments.arms import Arm, Variant, baseline_of, check_arms, key_of, parse_arm, parse_variants
+from experiments.arms import Arm, Variant, baseline_of, check_arms, parse_arm, parse_variants
 from experiments.jobs import share_machine
 from experiments.multiplier import lengths_around
 from experiments.report import write_report
 from experiments.revisions import arms_against
-from experiments.runs import Runner, check_same_validation, run_one
-from experiments.timing import Measurement, measure
-from experiments.verdict import Outcome
-from launch.speed import describe_seconds
-
-__all__ = ["parse_variants", "run_one", "sweep"]
+from experiments.runs import Runner, identify_inputs
+from experiments.verdict import Outcome, figures, stored_settings
+from training.provenance import code_hash
 
 TUNING_OFFSET = 1000  # from the seeds that judge to those that choose
 
@@ -25,130 +23,101 @@ def sweep(
     varied: Sequence[str] = (),
     seeds: int = 3,
     rerun: bool = False,
-    *,
     arms: Sequence[str | Arm] = (),
+    jobs: int = 1,
     against: str | None = None,
     tune: Sequence[str] = (),
     tune_seeds: int = 1,
     verdict: bool = False,
     lengths: Sequence[float] = (),
-    jobs: int = 1,
 ) -> str:
-    """Returns the report. The arguments are the flags of sweep.py, and the same call again resumes."""
+    """Run a sweep, and return its report. The arguments are the flags of sweep.py, and the same call resumes."""
     runner = Runner(config, share_machine(jobs, config.runtime.device), rerun)
     choices = parse_variants(tune, "--tune")
-    compared = _settle_arms(runner, arms, against, parse_variants(varied), choices, verdict)
-    baselines = {arm: baseline_of(arm, compared) for arm in compared}
+    variants = parse_variants(varied)
+    named = [parse_arm(each) if isinstance(each, str) else each for each in arms]
+    named = named or [Arm("" if varied and not against else "working")]
+    compared = _grid([Arm(against), *named] if against else named, variants)
+    configs = _check(runner, compared, choices, verdict)
+    if against:
+        settings = [given_settings(each) for arm, each in configs.items() if arm.label == against]
+        compared = _grid(arms_against(against, named, runner.root, settings), variants)
 
-    def measure_all(tuned: dict[Arm, Arm]) -> dict[Arm, Measurement]:
-        found = measure(runner.valid_configs(list(tuned.values())), runner.root, runner.slots[0], verdict, rerun)
-        return {arm: found[each] for arm, each in tuned.items() if each in found}
-
-    costs_depend_on_choice = any(key_of(override) != "optimizer.lr" for override in choices[0])
-    costs = measure_all({arm: arm.adding(*choices[0]) if costs_depend_on_choice else arm for arm in compared})
-    ladders = _ladders(baselines, costs, lengths) if verdict else {}
-    runs_of_each = seeds + (len(choices) * tune_seeds if tune else 0)
-    _announce(runner, compared, runs_of_each, ladders, seeds, costs)
-
-    outcomes = {arm: Outcome(arm, baselines[arm].name) for arm in compared}
+    count = len(compared) * (seeds + (len(choices) * tune_seeds if tune else 0))
+    notice(f"The arms need {count} runs, {len(runner.slots)} at a time. Those that have finished are not repeated.")
+    outcomes = [Outcome(arm, baseline_of(arm, compared).name) for arm in compared]
     if tune:
         first = max(TUNING_OFFSET, seeds)
         _tune(runner, outcomes, choices, range(first, first + tune_seeds))
-    tuned = {arm: arm.adding(*each.choice) for arm, each in outcomes.items() if each.choice or not tune}
-    if costs_depend_on_choice:
-        costs = measure_all(tuned)
-        ladders = _ladders(baselines, costs, lengths) if verdict else {}
-
-    rungs = {
-        (arm, steps): _at_length(runner, tuned[arm], steps, costs[arm])
-        for arm, ladder in ladders.items()
-        for steps in ladder
-        if arm in tuned
-    }
-    runs = runner.train([*tuned.values(), *rungs.values()], range(seeds))
-    for arm in tuned:
-        outcomes[arm].runs, outcomes[arm].costs = runs[tuned[arm]], costs.get(arm)
-    for (arm, steps), rung in rungs.items():
-        outcomes[arm].lengths[steps] = runs[rung]
-    if not any(outcome.runs.results for outcome in outcomes.values()):
-        failures = (failure for outcome in outcomes.values() for failure in outcome.failures)
-        raise RunError("\n".join(("Every run failed.", *dict.fromkeys(failures))))
-    return write_report(list(outcomes.values()), runner.root, verdict, runner.from_other_code)
+    tuned = {each.arm.adding(*each.choice): each for each in outcomes if each.choice or not tune}
+    for arm, runs in runner.train(list(tuned), range(seeds)).items():
+        tuned[arm].runs = runs
+    finished = [each for each in outcomes if each.runs.results]
+    if not finished:
+        failures = dict.fromkeys(failure for each in outcomes for failure in each.failures)
+        raise RunError("\n".join(("Every run failed.", *failures)))
+    for baseline in finished if verdict else []:
+        judged = [each for each in finished if each.baseline == baseline.arm.name and each is not baseline]
+        if judged:
+            _train_lengths(runner, baseline, judged, lengths, seeds)
+    today = code_hash()
+    from_other_code = [title for title, code in runner.codes.items() if code != today]
+    return write_report(outcomes, runner, verdict, from_other_code)
 
 
-def _settle_arms(
-    runner: Runner,
-    given: Sequence[str | Arm],
-    against: str | None,
-    variants: Sequence[Variant],
-    choices: Sequence[Variant],
-    verdict: bool,
-) -> list[Arm]:
-    """Each arm with each variant, once nothing is left to refuse."""
-    named = [parse_arm(each) if isinstance(each, str) else each for each in given]
-    named = named or [Arm("" if any(variants) and not against else "working")]
+def _grid(arms: Sequence[Arm], variants: Sequence[Variant]) -> list[Arm]:
+    return [replace(arm, varied=variant) for arm in arms for variant in variants]
 
-    def grid(arms: Sequence[Arm]) -> list[Arm]:
-        return [replace(arm, varied=variant) for arm in arms for variant in variants]
 
-    arms = grid([Arm(against), *named] if against else named)
+def _check(runner: Runner, arms: Sequence[Arm], choices: Sequence[Variant], verdict: bool) -> dict[Arm, Config]:
+    """Refuse what cannot be compared, before anything trains. Returns the settings of the arms that have valid ones."""
     check_arms(arms, choices, runner.base)
-    configs = runner.valid_configs([arm.adding(*choice) for arm in arms for choice in choices])
     if verdict and len(arms) < 2:
         raise UserError("--verdict needs a baseline and a change. Use --against, or --arm twice, or --vary.")
-    if verdict and any(each.training.max_minutes or each.training.resume_from for each in configs.values()):
+    configs = {}
+    for arm in (arm.adding(*choice) for arm in arms for choice in choices):
+        with suppress(UserError):  # it fails alone, and the report says why
+            configs[arm] = runner.config(arm)
+    if verdict and any(c.training.max_minutes or c.training.resume_from or c.grpo for c in configs.values()):
         raise UserError(
-            "--verdict compares whole runs of fixed lengths, so it cannot take training.max_minutes or "
+            "--verdict compares whole runs of fixed lengths, so it cannot take training.max_minutes, grpo or "
             "training.resume_from. Give the length in steps or tokens, and start from training.init_from if need be."
         )
-    check_same_validation(configs)
-    if not against:
-        return arms
-    settings = [given_settings(config) for arm, config in configs.items() if arm.label == against]
-    return grid(arms_against(against, named, runner.root, settings))
+    texts: dict[str, str] = {}
+    for arm, config in configs.items():
+        with suppress(UserError):
+            inputs = identify_inputs(config)
+            runner.shared_data = runner.shared_data or inputs["train"]
+            texts.setdefault(f"{inputs['validation']} {bool(config.grpo)}", " ".join((arm.name, *arm.added)))
+    if len(texts) > 1:
+        raise UserError(
+            f"{' and '.join(list(texts.values())[:2])} would be scored on different text, or only one by rewards, so "
+            "they cannot be compared. Name one data.validation for all variants."
+        )
+    return configs
 
 
-def _ladders(
-    baselines: dict[Arm, Arm], costs: dict[Arm, Measurement], lengths: Sequence[float]
-) -> dict[Arm, list[int]]:
-    """For each baseline, the other numbers of steps that it is trained for."""
-    ladders = {}
-    for baseline in filter(costs.__contains__, dict.fromkeys(baselines.values())):
-        own = costs[baseline]
-        ratios = [each.flops / own.flops for arm, each in costs.items() if baselines[arm] == baseline != arm]
-        steps = {max(1, round(factor * own.steps)) for factor in lengths or lengths_around(ratios)}
-        ladders[baseline] = sorted(steps - {own.steps}) if ratios else []
-    return ladders
-
-
-def _at_length(runner: Runner, arm: Arm, steps: int, costs: Measurement) -> Arm:
-    """Only the length changes, though a `model.size` would pick another batch for it."""
-    batch = [f"training.batch_size={costs.batch_size}"] if runner.config(arm).model.size else []
-    return arm.adding(f"training.max_steps={steps}", *batch)
-
-
-def _announce(
-    runner: Runner,
-    arms: Sequence[Arm],
-    runs_of_each: int,
-    ladders: dict[Arm, list[int]],
-    seeds: int,
-    costs: dict[Arm, Measurement],
-) -> None:
-    count = len(arms) * runs_of_each + seeds * sum(map(len, ladders.values()))
-    seconds = sum(
-        own.start_seconds + steps * own.step_seconds
-        for arm, own in costs.items()
-        for steps in [own.steps] * runs_of_each + ladders.get(arm, []) * seeds
-    )
-    duration = f", which take about {describe_seconds(seconds / len(runner.slots))} in all" if seconds else ""
-    notice(f"This sweep needs {count} runs{duration}. Those that have finished before are not trained again.")
-
-
-def _tune(runner: Runner, outcomes: dict[Arm, Outcome], choices: Sequence[Variant], offsets: range) -> None:
+def _tune(runner: Runner, outcomes: Sequence[Outcome], choices: Sequence[Variant], offsets: range) -> None:
     """Give each arm the choice with the best mean score. One that failed with any seed is never chosen."""
-    runs = runner.train([arm.adding(*choice) for arm in outcomes for choice in choices], offsets)
-    for arm, outcome in outcomes.items():
-        outcome.tuning = {choice: runs[arm.adding(*choice)] for choice in choices}
-        scores = {choice: mean(each.scores) for choice, each in outcome.tuning.items() if not each.failures}
-        outcome.choice = min(scores, key=scores.__getitem__, default=())
+    runs = runner.train([each.arm.adding(*choice) for each in outcomes for choice in choices], offsets)
+    for outcome in outcomes:
+        outcome.tuning = {choice: runs[outcome.arm.adding(*choice)] for choice in choices}
+        whole = {choice: each for choice, each in outcome.tuning.items() if not each.failures}
+        losses = {choice: mean(each.scores) * (-1 if each.results[0].rewards else 1) for choice, each in whole.items()}
+        outcome.choice = min(losses, key=losses.__getitem__, default=())
+
+
+def _train_lengths(
+    runner: Runner, baseline: Outcome, judged: Sequence[Outcome], factors: Sequence[float], seeds: int
+) -> None:
+    """Train the baseline at other lengths, which by default reach past the FLOPs of every arm that it judges."""
+    own = figures(baseline.runs)
+    factors = factors or lengths_around([figures(each.runs)["flops"] / own["flops"] for each in judged])
+    lengths = sorted({max(1, round(factor * own["steps"])) for factor in factors} - {own["steps"]})
+    arm = baseline.arm.adding(*baseline.choice)
+    if runner.config(arm).model.size:  # which would pick another batch for another length
+        arm = arm.adding(f"training.batch_size={stored_settings(baseline)['training']['batch_size']}")
+    minutes = seeds * sum(lengths) * own["step_seconds"] / len(runner.slots) / 60
+    notice(f"The other lengths of {arm.name} need {seeds * len(lengths)} runs, and train for {minutes:.1f} minutes.")
+    runs = runner.train([arm.adding(f"training.max_steps={steps}") for steps in lengths], range(seeds))
+    baseline.lengths = dict(zip(lengths, runs.values(), strict=True))
