@@ -61,7 +61,7 @@ def find_multiplier(
     if not freedom:
         return Multiplier(value)
 
-    error = np.maximum(stats.sem(gaps, axis=1), 1e-12)  # identical runs have none
+    error = np.maximum(gaps.std(axis=1, ddof=1) / math.sqrt(len(arm_scores)), 1e-12)  # identical runs have none
     margin = error * stats.t.isf(ALPHA / 2, freedom)
     behind = multipliers[(gap > margin) & (multipliers <= (value or math.inf))]
     ahead = multipliers[(gap < -margin) & (multipliers >= (value or 0))]

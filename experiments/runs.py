@@ -13,7 +13,7 @@ from typing import Any
 
 from checkpoint import read_metrics, write_atomically
 from checkpoint.folder import checksum
-from config import Config, RunError, UserError, get_config, given_settings, notice
+from config import Config, RunError, UserError, get_config, given_settings, notice, parse_config
 from config.signals import StopSignals
 from experiments.arms import Arm, key_of, short_hash
 from experiments.jobs import Slot, run_job
@@ -81,6 +81,8 @@ class Runner:
         config = get_config(self.base, arm.overrides)
         config.seed += offset
         config.run_dir = str(self.root / arm.folder)
+        if "cache_dir" in ((arm.code or ROOT) / "config/data.py").read_text("utf-8"):  # older revisions have no cache
+            config.data.cache_dir = config.data.cache_dir or str(self.root / "cache")
         has_own = any(key_of(override).startswith("tokenizer") for override in arm.overrides)
         has_own |= any(override.startswith("data") for override in arm.varied)
         if not (has_own or config.tokenizer.file or config.training.init_from or config.training.resume_from):
@@ -111,7 +113,9 @@ class Runner:
                 file = config.tokenizer.file or "hf:"
                 while not (file.startswith("hf:") or Path(file).expanduser().exists() or future.done()):
                     wait([future], timeout=0.1)  # so that the first run trains the tokenizer for all
-        _stop_if_asked(signals)
+        if signals.heard:
+            notice("The same command resumes the sweep.")
+            raise KeyboardInterrupt
         for arm, title, future in futures:
             try:
                 runs[arm].results.append(future.result())
@@ -126,13 +130,14 @@ class Runner:
             config.run_dir = str(self._folder(arm, title, config))
         slot = free.get()
         try:
-            return _train(config, title, arm.code or ROOT, slot, signals)
+            return run_one(config, arm.code or ROOT, slot, signals)
         finally:
             free.put(slot)
 
     def _folder(self, arm: Arm, title: str, config: Config) -> Path:
         """Name a run's folder as it starts, since the user may have edited the code or the data meanwhile."""
-        settings = given_settings(config) | {"run_dir": None, "seed": None, "logging": None}
+        ignored: Any = {"run_dir": True, "seed": True, "logging": True, "data": {"cache_dir", "cache_gb", "workers"}}
+        settings = parse_config(given_settings(config), title).model_dump(exclude=ignored, exclude_unset=True)
         code = arm.code.name if arm.code else code_hash()
         inputs = identify_inputs(config)
         folder = self.root / f"{arm.folder}-{short_hash(settings, code, inputs)}" / f"seed-{config.seed}"
@@ -160,34 +165,21 @@ def identify_inputs(config: Config) -> dict[str, Any]:
         weights = start.base.checkpoint.manifest["files"]
     elif start.base:
         weights = [checksum(file) for file in sorted(Path(start.base.name).iterdir()) if file.is_file()]
-    return {"train": splits.state(), "validation": list(splits.validation_state().values()), "weights": weights}
+    train = [corpus["fingerprint"] for corpus in splits.state()]
+    return {"train": train, "validation": list(splits.validation_state().values()), "weights": weights}
 
 
-def run_one(config: Config) -> Result:
-    """Train in a process of its own, unless the run has already finished with these settings."""
-    signals = StopSignals()
-    try:
-        with signals.listening():
-            return _train(config, config.run_dir, ROOT, Slot(), signals)
-    finally:
-        _stop_if_asked(signals)
-
-
-def _stop_if_asked(signals: StopSignals) -> None:
-    if signals.heard:
-        notice("The same command resumes the sweep.")
-        raise KeyboardInterrupt
-
-
-def _train(config: Config, title: str, code: Path, slot: Slot, signals: StopSignals) -> Result:
+def run_one(config: Config, code: Path = ROOT, slot: Slot | None = None, signals: StopSignals | None = None) -> Result:
+    """Train in a process of its own, unless the run has already finished with these settings and this tokenizer."""
     folder = Path(config.run_dir)
+    marker = folder / ".finished"
     settings = json.dumps(given_settings(config), indent=2)
-    if not (folder / ".finished").exists() or (folder / ".finished").read_text() != settings + _tokenizer_sum(config):
-        notice(f"== {title}")
+    if not marker.exists() or marker.read_text() != settings + _tokenizer_sum(config):
+        notice(f"== {folder}")
         write_atomically(folder.with_suffix(".json"), settings)
-        run_job(folder.with_suffix(".json"), code, slot, signals)
+        run_job(folder.with_suffix(".json"), code, slot or Slot(), signals or StopSignals())
     result = _read_result(folder, config.seed)
-    write_atomically(folder / ".finished", settings + _tokenizer_sum(config))
+    write_atomically(marker, settings + _tokenizer_sum(config))
     return result
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from statistics import mean
 
-from config import Config, RunError, UserError, given_settings, notice
+from config import Config, RunError, UserError, get_config, given_settings, notice
 from experiments.arms import Arm, Variant, baseline_of, check_arms, parse_arm, parse_variants
 from experiments.jobs import share_machine
 from experiments.multiplier import lengths_around
@@ -38,9 +38,9 @@ def sweep(
     named = [parse_arm(each) if isinstance(each, str) else each for each in arms]
     named = named or [Arm("" if varied and not against else "working")]
     compared = _grid([Arm(against), *named] if against else named, variants)
-    configs = _check(runner, compared, choices, verdict)
+    valid = _check(runner, compared, choices, verdict)
     if against:
-        settings = [given_settings(each) for arm, each in configs.items() if arm.label == against]
+        settings = [given_settings(get_config(runner.base, arm.overrides)) for arm in valid if arm.label == against]
         compared = _grid(arms_against(against, named, runner.root, settings), variants)
 
     count = len(compared) * (seeds + (len(choices) * tune_seeds if tune else 0))
@@ -69,8 +69,8 @@ def _grid(arms: Sequence[Arm], variants: Sequence[Variant]) -> list[Arm]:
     return [replace(arm, varied=variant) for arm in arms for variant in variants]
 
 
-def _check(runner: Runner, arms: Sequence[Arm], choices: Sequence[Variant], verdict: bool) -> dict[Arm, Config]:
-    """Refuse what cannot be compared, before anything trains. Returns the settings of the arms that have valid ones."""
+def _check(runner: Runner, arms: Sequence[Arm], choices: Sequence[Variant], verdict: bool) -> list[Arm]:
+    """Refuse what cannot be compared, before anything trains. Returns the arms whose settings are valid."""
     check_arms(arms, choices, runner.base)
     if verdict and len(arms) < 2:
         raise UserError("--verdict needs a baseline and a change. Use --against, or --arm twice, or --vary.")
@@ -94,7 +94,7 @@ def _check(runner: Runner, arms: Sequence[Arm], choices: Sequence[Variant], verd
             f"{' and '.join(list(texts.values())[:2])} would be scored on different text, or only one by rewards, so "
             "they cannot be compared. Name one data.validation for all variants."
         )
-    return configs
+    return list(configs)
 
 
 def _tune(runner: Runner, outcomes: Sequence[Outcome], choices: Sequence[Variant], offsets: range) -> None:

@@ -5,62 +5,72 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import psutil
 import pytest
-from fixtures import ROOT, needs_signals, series
-from forked import Forked
+from fixtures import ROOT, needs_signals, saved_steps, series, settings_file, wait_for
 
 from config import UserError
-from experiments.jobs import Job, Slot, run_jobs, share_machine
+from experiments import jobs
+from experiments.jobs import Slot, share_machine
 from experiments.sweep import sweep
-from training import train_model
-from training.reporting import provenance
+from training import provenance, train_model
 
-
-def python(code, folder, name):
-    return Job(name, ("-c", code), folder, folder / f"{name}.log")
-
-
-def test_jobs_run_at_once_in_their_slots_and_a_failure_ends_only_itself(tmp_path):
-    (tmp_path / "config.py").write_text(f"FOLDER = {str(tmp_path)!r}")  # in place of the working directory's
-    meet = """
-import os, time, config
-os.chdir(config.FOLDER)
-os.mkdir("slot-" + os.environ["SLOT"])
-for _ in range(3000):
-    if os.path.exists("slot-0") and os.path.exists("slot-1"):
-        raise SystemExit
+# It stands in for both child.py and train.py. Two such runs must meet, and one with another seed fails.
+MEET = """
+import json, os, pathlib, signal, sys, time
+config = json.loads(pathlib.Path(sys.argv[-1]).read_text())
+folder = pathlib.Path(config["run_dir"]).parents[1]
+if config["seed"] == 5:
+    exit("error: no luck")
+(folder / ("slot-" + os.environ["SLOT"])).touch()
+while len(list(folder.glob("slot-*"))) < 2:
     time.sleep(0.01)
-raise SystemExit("alone")
+os.kill(int(sys.argv[1]), signal.SIGINT) if os.environ["SLOT"] == "0" else None
+time.sleep(100)
 """
-    jobs = [python("exit('error: no luck')", tmp_path, "bad"), python(meet, tmp_path, "a"), python(meet, tmp_path, "b")]
-    failures = run_jobs(jobs, [Slot(environment={"SLOT": slot}) for slot in "01"])
-    assert failures == {jobs[0]: "-c exited with status 1: no luck"}
 
 
-def test_each_job_gets_its_own_cores_and_card(monkeypatch, capsys):
+@needs_signals
+def test_runs_go_at_once_a_failure_ends_only_itself_and_ctrl_c_ends_all(configure, tmp_path, monkeypatch):
+    (tmp_path / "child.py").write_text(MEET)
+    monkeypatch.setattr(jobs, "__file__", str(tmp_path / "jobs.py"))
+    cores = list(range(os.cpu_count()))
+    monkeypatch.setattr("experiments.sweep.share_machine", lambda *_: [Slot(cores, {"SLOT": slot}) for slot in "01"])
+    before = set(psutil.Process().children())
+    with pytest.raises(KeyboardInterrupt):
+        sweep(configure(), arms=["bad seed=5", "a", "b", "c"], seeds=1, jobs=2)
+    logs = {path.parent.name.split("-")[0]: path.read_text() for path in tmp_path.rglob("seed-*.log")}
+    assert logs == {"bad,seed=5": "error: no luck\n", "a": "", "b": ""}
+    assert set(psutil.Process().children()) <= before
+
+
+@needs_signals
+def test_a_run_saves_and_ends_when_its_sweep_is_killed(configure):
+    config = configure(training__max_steps=10**6)
+    script = "import sys; from experiments.jobs import *; run_job(Path(sys.argv[1]), Path.cwd(), Slot(), StopSignals())"
+    sweeper = subprocess.Popen([sys.executable, "-c", script, settings_file(config)], cwd=ROOT, stderr=subprocess.PIPE)
+    wait_for(lambda: Path(config.run_dir, "metrics.jsonl").exists() and series(config), sweeper)
+    (run,) = psutil.Process(sweeper.pid).children()
+    sweeper.send_signal(signal.SIGKILL)
+    try:
+        sweeper.communicate(timeout=120)  # the pipe closes when the run has gone too
+    except subprocess.TimeoutExpired:
+        run.kill()
+        raise
+    assert saved_steps(config)[-1] == series(config)[-1][0]
+
+
+def test_each_job_gets_its_own_cores_and_card(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {2, 3, 6, 7}, raising=False)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,1")
     slots = share_machine(3, "cuda")
     assert [slot.environment["CUDA_VISIBLE_DEVICES"] for slot in slots] == ["5", "1"]
-    assert "2 at a time" in capsys.readouterr().err
     assert sorted(core for slot in slots for core in slot.cores) == [2, 3, 6, 7]
     assert [len(share_machine(9, device)) for device in ("cpu", "cuda:1")] == [4, 1]
-
-
-@needs_signals
-def test_ctrl_c_leaves_no_process_behind(tmp_path):
-    waits = "import time; time.sleep(100)"
-    interrupts = f"import os; os.kill({os.getpid()}, {signal.SIGINT:d}); {waits}"
-    jobs = [python(code, tmp_path, name) for name, code in (("a", waits), ("b", interrupts), ("c", waits))]
-    before = set(psutil.Process().children())
-    with pytest.raises(KeyboardInterrupt):
-        run_jobs(jobs, [Slot(), Slot()])
-    assert set(psutil.Process().children()) <= before and not jobs[2].log.exists()
 
 
 def git(root, *arguments):
@@ -87,19 +97,15 @@ def test_against_compares_frozen_code_and_leaves_git_alone(fork, configure, monk
     with (fork / "training/schedule.py").open("a") as file:
         file.write("from training.idea import lr_multiplier\n")
     os.utime(fork / "train.py", (1, 1))  # which tempts git to refresh its index
-    index, forks = (fork / ".git/index").read_bytes(), []
+    index = (fork / ".git/index").read_bytes()
 
-    def start(job, slot):
+    def run_job(*arguments):
         (fork / "training/idea.py").write_text("raise SystemExit('an edit in the middle of the sweep')")
-        forks.append(process := Forked(*job.command, cwd=job.code))
-        return SimpleNamespace(poll=process.poll)
+        jobs.run_job(*arguments)
 
-    monkeypatch.setattr("experiments.jobs.start", start)
-    monkeypatch.setattr("experiments.sweep.share_machine", lambda *_: [Slot(), Slot()])
+    monkeypatch.setattr("experiments.runs.run_job", run_job)
     config = configure("fork/out", training__max_steps=4)
     sweep(config, seeds=1, against="HEAD")
-    for process in forks:
-        process.finish(0)
     arms = json.loads(Path(config.run_dir, "results.json").read_text())["arms"]
     assert list(arms) == ["HEAD", "working"] and arms["HEAD"]["git_commit"] == git(fork, "rev-parse", "HEAD")
 

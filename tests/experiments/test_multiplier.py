@@ -47,6 +47,14 @@ def test_among_idle_arms_a_plain_claim_is_rare_and_a_real_gain_is_found():
     assert np.mean([five[4].startswith("it is worth 1.") for five in said]) > 0.95
 
 
+@pytest.mark.parametrize("seeds", [3, 5])
+def test_the_factor_that_would_have_been_seen_is_seen_80_times_in_100(seeds):
+    rng = np.random.default_rng(3)
+    idle = [simulate(rng, [1], seeds)[0] for _ in range(300)]
+    trials = [simulate(rng, [each.detectable], seeds)[0] for each in idle if holds(each, 1) and each.detectable]
+    assert len(trials) > 270 and 0.75 <= np.mean([not holds(each, 1) for each in trials]) <= 0.88
+
+
 def test_at_equal_compute_it_is_a_paired_t_test():
     baseline, arm = [[2.5, 2.6, 2.4], [2.0, 2.1, 1.95], [1.7, 1.8, 1.6]], [1.97, 2.04, 1.93]
     assert find_multiplier([1, 2, 4], baseline, 2, arm).p_value == pytest.approx(ttest_rel(baseline[1], arm).pvalue)
@@ -68,8 +76,8 @@ def test_the_sentences():
         describe_multiplier("wide", Multiplier(1.31, 1.22, 1.41, 0.001), 1.08, 1)
         == "wide is worth 1.31 times the compute (1.22 to 1.41), and takes 1.08 times as long a step."
     )
-    unseen = describe_multiplier("wide", Multiplier(1.0, 0.8, 1.25, 0.9), 1, 1)
-    assert "no difference can be seen" in unseen and "a factor of 1.25 would have been seen" in unseen
+    unseen = describe_multiplier("wide", Multiplier(1.0, 0.8, 1.25, 0.9, 1.5), 1, 1)
+    assert "no difference can be seen" in unseen and "a factor of 1.50 would have been seen 80% of" in unseen
 
 
 def test_the_lengths_reach_past_every_arm_and_end_where_the_loss_rises():
