@@ -1,6 +1,6 @@
 """A conversation with a model, rendered by the template that it was trained with."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 
@@ -9,7 +9,7 @@ from generation.continuation import Prompt
 from generation.text import require_settings, stream_prompts
 from model import LanguageModel
 from tokenizer import Tokenizer
-from tokenizer.chat import SEARCH_REQUEST, ChatEncoder, Conversation, Message
+from tokenizer.chat import SEARCH_REQUEST, ChatEncoder, Message
 
 MAX_SEARCHES = 8  # in one reply
 TRAINING_SAMPLES = 2
@@ -77,7 +77,7 @@ class Chat:
 
 
 def training_samples(
-    model: LanguageModel, tokenizer: Tokenizer, config: Config, conversations: Iterable[Conversation]
+    model: LanguageModel, tokenizer: Tokenizer, config: Config, conversations: Iterable[Sequence[Message]]
 ) -> list[tuple[str, str]]:
     """Return a chat run's sample prompts with their replies. Without any, it asks the first of `conversations`."""
     questions = [prompt for prompt in config.logging.sample_prompts if prompt]

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from config import DataConfig
-from data.readers import BadRecord
+from data import BadRecord
 from tokenizer.chat import ContextMessage, Conversation, Message
 
 TURN_LIST_KEYS = ("messages", "conversations", "conversation")
@@ -62,6 +62,7 @@ class Question(NamedTuple):
     turns: list[Message]
     answer: str
     row: Mapping[str, Any]
+    location: str = "a question"
 
 
 class Row:

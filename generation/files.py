@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from config import GenerationConfig, UserError
-from data.readers import BadRecord
+from data import BadRecord, read_rows
 from generation.continuation import Prompt, Reply
 from generation.conversations import CONTEXT_KEYS, TURN_LIST_KEYS, FieldNames, Row, read_question, with_system
 from generation.replies import complete, encode_conversation, encode_text
@@ -21,14 +21,15 @@ ROWS_AT_ONCE = 1024  # their replies are written before the next ones are begun
 CHAT_KEYS = (*TURN_LIST_KEYS, *CONTEXT_KEYS, "question", "instruction", "system", "history")
 
 
-def encode_rows(
-    tokenizer: Tokenizer, rows: list[tuple[str, Any]], seq_len: int, arguments: Namespace
-) -> list[tuple[Any, Prompt]]:
+def read_prompts(arguments: Namespace, tokenizer: Tokenizer, seq_len: int) -> list[tuple[Any, Prompt]]:
     """Return each record with its prompt. A text or a lone `prompt` is continued, unless a flag asks for a chat."""
+    names = FieldNames(arguments.question_key)
+    rows = [("--prompt", prompt) for prompt in arguments.prompt]
+    if arguments.input:
+        rows += read_rows(arguments.input, names.columns())
     if not rows:
         raise UserError(f"{arguments.input} has no rows.")
     encoder = ChatEncoder(tokenizer)
-    names = FieldNames(arguments.question_key)
     encoded = []
     for location, record in rows:
         try:

@@ -5,11 +5,11 @@ from typing import Any
 
 from config import GenerationConfig, UserError, require_list
 from config.messages import progress_bar
-from data.readers import BadRecord
+from data import BadRecord
 from generation.continuation import Continuation, Prompt, Reply
 from generation.conversations import as_turns
 from generation.text import require_settings
-from launch.memory import total_memory as free_memory
+from launch.memory import free_memory
 from model import LanguageModel
 from model.sampling import grow, sample_seed
 from tokenizer import Tokenizer

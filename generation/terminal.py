@@ -9,10 +9,9 @@ from contextlib import suppress
 
 from pydantic import ValidationError
 
-import data
 from config import GenerationConfig, RuntimeConfig, UserError, notice, printable
 from generation.chat import Chat
-from generation.files import encode_rows, jsonl_writer, reply_to_rows
+from generation.files import jsonl_writer, read_prompts, reply_to_rows
 from generation.text import generate, stream_text
 from interop import open_model
 from model import choose_device
@@ -43,12 +42,9 @@ def run_in_terminal(arguments: Namespace) -> None:
     tokenizer = stored.tokenizer
 
     if arguments.input or arguments.output or arguments.samples:
-        rows = [("--prompt", prompt) for prompt in prompts] + list(
-            data.read_rows(arguments.input) if arguments.input else []
-        )
-        encoded = encode_rows(tokenizer, rows, model.config.seq_len, arguments)
+        rows = read_prompts(arguments, tokenizer, model.config.seq_len)
         with jsonl_writer(arguments.output) as write:
-            write(reply_to_rows(model, tokenizer, encoded, settings, arguments.samples or 1))
+            write(reply_to_rows(model, tokenizer, rows, settings, arguments.samples or 1))
     elif arguments.chat and not prompts:
         _converse(Chat(model, tokenizer, settings, arguments.system))
     elif arguments.chat:

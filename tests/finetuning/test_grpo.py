@@ -13,11 +13,11 @@ from fixtures import assert_same_run, saved_steps, series, settings_file, tensor
 from forked import run_forked
 
 from config import GenerationConfig, RunError, UserError, get_config
-from data import Batch
 from evaluation import evaluate_model
 from experiments.dry_run import dry_run
-from finetuning.grpo.rewards import REWARDS
-from generation import reply
+from finetuning.grpo.rewards import REWARDS, apply_reward
+from generation import Reply, reply
+from generation.conversations import FieldNames, read_question
 from interop import export_model, load_model
 from training import Trainer, train_model
 
@@ -56,23 +56,30 @@ def weights(run):
     return load_model(run)[0].state_dict()
 
 
-def test_the_loss_and_its_gradient_are_those_of_a_plain_loop(configure, monkeypatch):
+@pytest.mark.parametrize("variant", ["standard", "speedrun"])
+def test_the_loss_and_its_gradient_are_those_of_a_plain_loop_without_dropout(
+    configure, base_settings, tmp_path, variant
+):
     def reward(row, reply):
         return 1.0 if row["question"] == "Is 1 odd?" else len(reply)  # so one group has no signal
 
     grpo, validation = {"temperature": 1.3, "group_size": 5}, configure().data.train
-    config = configure(grpo=grpo, training__micro_batch_size=4, data__validation=validation)
-    step = Trainer(config, reward=reward).train_step
-    model, groups, sample = copy.deepcopy(step.model), [], step.rollouts.sample
-    monkeypatch.setattr(step.rollouts, "sample", lambda *arguments: groups.extend(sample(*arguments)) or groups)
-    questions = torch.tensor([[0, 0], [0, 1], [0, 12], [0, 3]])
-    loss = step.forward_backward(Batch(questions, questions, None), step=1)["train/loss"]
+    shape = [f"model.variant={variant}", "model.dropout=0.5"]  # the speedrun has a pointer head
+    train_model(get_config(base_settings | {"run_dir": str(tmp_path / "base")}, shape))
+    changes = {"training__init_from": str(tmp_path / "base"), "model__dropout": 0.5, "data__validation": validation}
+    step = Trainer(configure(grpo=grpo, training__micro_batch_size=4, **changes), reward=reward).method
+    model = copy.deepcopy(step.model).eval()
+    loss = step.forward_backward([read_question(QUESTIONS[n], FieldNames()) for n in (0, 1, 12, 3)], 1)["train/loss"]
+    groups = step.groups
 
     terms = []
     for group in groups:
         mean, deviation = statistics.mean(group.rewards), statistics.stdev(group.rewards)
         for each, value in zip(group.replies, group.rewards, strict=True):
             logits = model(torch.tensor([group.prompt + each.ids]))[0, len(group.prompt) - 1 : -1]
+            assert each.log_probs == pytest.approx(
+                logits.log_softmax(1)[range(len(each.ids)), each.ids].tolist(), abs=1e-4
+            )
             log_probs = (logits / 1.3).log_softmax(dim=1)[range(len(each.ids)), each.ids]
             terms.append(-(value - mean) / (deviation or 1) * log_probs)
     expected = torch.cat(terms).mean()
@@ -134,11 +141,11 @@ def test_an_epoch_asks_each_question_once_and_none_that_is_held_out(configure):
     assert sorted(asked.values()) == [2] + [4] * 19  # the one that is held out, before and after
 
 
-def test_a_run_without_a_signal_says_so_and_leaves_the_weights_alone(configure, undecided, capsys):
+@pytest.mark.parametrize("rewards", [(0, 0), (0.1 + 0.2, 0.3), (0.1 + 0.2 - 0.3, 0)])
+def test_a_run_without_a_signal_says_so_and_leaves_the_weights_alone(configure, undecided, capsys, rewards):
     config = configure(optimizer__weight_decay=0.5, training__max_steps=100)
-    Trainer(config, reward=lambda row, reply: 0, stop_at=3).fit()
-    errors = capsys.readouterr().err
-    assert "no group has had any difference in reward" in errors and "tune the model on worked answers" in errors
+    Trainer(config, reward=lambda row, reply: rewards[len(reply) % 2], stop_at=3).fit()
+    assert capsys.readouterr().err.count("nothing learned") == 3
     torch.testing.assert_close(weights(config.run_dir), weights(undecided), rtol=0, atol=0)
 
 
@@ -197,11 +204,45 @@ def test_a_fork_adds_a_reward_to_the_table(configure, monkeypatch):
 def test_a_question_that_leaves_no_room_is_a_bad_record(configure, tmp_path, capsys):
     long = {"question": "z" * 40, "answer": "yes"}
     path = write_jsonl(tmp_path / "long.jsonl", [*QUESTIONS * 10, long])
-    with pytest.raises(UserError, match="long.jsonl, line 201: .* no room for a reply"):
+    with pytest.raises(UserError, match="long.jsonl, line 201: .*no room for a reply"):
         Trainer(configure(data__train=path))
     config = configure(data__train=path, data__on_bad_record="skip", training__max_steps=1)
-    assert train_model(config)["data/bad_records"] == 1
-    assert "long.jsonl, line 201" in capsys.readouterr().err
+    train_model(config)
+    assert "1 left out for their length" in capsys.readouterr().err
+
+
+def test_a_reply_that_was_cut_off_earns_nothing_for_being_right():
+    question = read_question({"question": "q", "answer": 1}, FieldNames())
+    for reward in (*REWARDS.values(), lambda row, reply: "1" in reply):
+        assert [apply_reward(reward, question, Reply(answer="1", cut_off=cut)) for cut in (False, True)] == [1, 0]
+    assert apply_reward(lambda row, reply: -len(reply), question, Reply(answer="1 and 1")) == -7
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "right"),
+    [("It costs $14.00.", "14", 1), ("It is 1,250.", 1250, 1), ("It costs $14.50.", 14.0, 0), ("$140.", "14", 0)],
+)
+def test_the_last_number_is_read_whole(text, answer, right):
+    assert REWARDS["last_number"]({"answer": answer}, text) == right
+
+
+def test_rows_with_choices_are_refused_and_rows_without_weight_left_out(configure, tmp_path):
+    choices = [row | {"choices": ["no", "yes"], "answer": 1} for row in QUESTIONS]
+    with pytest.raises(UserError, match=r"choices.jsonl, line \d+: grpo cannot learn from choices"):
+        Trainer(configure(data__train=write_jsonl(tmp_path / "choices.jsonl", choices)))
+    asked, rows = set(), [row | {"weight": number % 2} for number, row in enumerate(QUESTIONS)]
+    config = configure(data__train=write_jsonl(tmp_path / "weights.jsonl", rows), training__max_steps=None)
+    Trainer(config, reward=lambda row, reply: asked.add(row["question"]) or 0).fit()
+    assert asked == {row["question"] for row in QUESTIONS[1::2]}
+
+
+def test_what_chat_tuning_holds_out_of_a_file_is_held_out_here_too(configure, tmp_path):
+    rows = [{"question": f"Is {number} odd?", "answer": "yes", "reasoning": "hm"} for number in range(300)]
+    data = {"train": write_jsonl(tmp_path / "both.jsonl", rows), "format": "chat"}
+    chats = Trainer(configure("chat", grpo=None, data=data)).plan.splits.validation[0].documents()
+    held_out, method = {turns[0].content for turns in chats}, Trainer(configure(data=data, seed=5)).method
+    assert held_out and held_out == {question.turns[0].content for question in method.validation[""]}
+    assert {row["question"] for row in rows} - held_out == {each.turns[0].content for each in method.questions[0]}
 
 
 @pytest.mark.parametrize(
@@ -211,6 +252,7 @@ def test_a_question_that_leaves_no_room_is_a_bad_record(configure, tmp_path, cap
         ({"grpo__reward": "os.system"}, "the rewards are exact_match"),
         ({"grpo__group_size": 1}, "grpo.group_size"),
         ({"training__max_steps": None, "training__max_minutes": 1}, "does not go with grpo"),
+        ({"training__label_smoothing": 0.1}, "does not go with grpo"),
         ({"runtime__compile": True}, "cannot be compiled"),
         ({"data__question_key": "question", "data__answer_key": "result"}, "'result'"),
     ],

@@ -8,7 +8,7 @@ from itertools import groupby
 import pytest
 
 from config import DataConfig, UserError
-from data.readers import BadRecord
+from data import BadRecord
 from generation.conversations import FieldNames, question_text, read_conversation, read_question
 from tokenizer import Tokenizer
 from tokenizer.chat import ChatEncoder

@@ -1,0 +1,174 @@
+"""A step samples a group of replies to each question, and learns from the differences in their rewards."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from config import Config, GenerationConfig, RunError, UserError
+from data import BadRecord, Corpus, Cursor
+from evaluation.answers import reply_metrics
+from finetuning.grpo.loss import Group, PolicyLoss
+from finetuning.grpo.questions import QuestionStream
+from finetuning.grpo.rewards import REWARDS, Reward, apply_reward
+from generation.chat import training_samples
+from generation.conversations import Question
+from generation.replies import complete, encode_conversation, fitting_batch_size
+from launch import Plan, World
+from model import LanguageModel
+from tokenizer.chat import ChatEncoder
+from training.method import Method
+from training.metrics import Metrics
+from training.step import TrainStep
+
+MOST_HELD_OUT = 256  # of a source's questions that are answered at each validation
+NOT_FOR_REPLIES = "max_minutes max_tokens tokens_per_parameter stages softmax_sample input_noise label_smoothing z_loss"
+
+
+def prepare_settings(config: Config) -> Config:
+    """Refuse what assumes steps of a fixed shape or given targets, and make the run a chat run."""
+    assert config.grpo
+    if config.grpo.reward not in (*REWARDS, "given to the Trainer"):
+        raise UserError(
+            f"grpo.reward is {config.grpo.reward!r}, but the rewards are {', '.join(REWARDS)}. "
+            "Add yours to REWARDS in finetuning/grpo/rewards.py, or pass it as Trainer(reward=...)."
+        )
+    refused = [f"training.{key}" for key in NOT_FOR_REPLIES.split() if getattr(config.training, key)]
+    if refused or config.model.size:
+        raise UserError(f"{[*refused, 'model.size'][0]} does not go with grpo, whose replies are yet to be sampled.")
+    if config.runtime.compile is True:
+        raise UserError("grpo cannot be compiled, since its batches change shape. Set runtime.compile to auto.")
+    config = config.model_copy(deep=True)
+    config.data.format = "chat"
+    config.runtime.compile = False
+    return config
+
+
+class Grpo(Method):
+    """Learns from rewards. The replies depend on the weights and the seed, but not on the ranks."""
+
+    objective_class = PolicyLoss
+    overview = {
+        "grpo/reward": "Overview/1 reward",
+        "grpo/reply_tokens": "Overview/2 reply length",
+        "grpo/thinking_fraction": "Overview/3 fraction that thinks",
+    }
+
+    def __init__(self, plan: Plan, world: World, train_step: TrainStep, reward: Reward | None = None) -> None:
+        assert plan.config.grpo and isinstance(train_step.objective, PolicyLoss)
+        self.settings = plan.config.grpo
+        super().__init__(plan, world, train_step, reward or REWARDS.get(self.settings.reward))
+        if not (isinstance(train_step.model, LanguageModel) and self.reward):
+            raise UserError("grpo needs a LanguageModel, such as a GPT, and the reward that the run was started with.")
+        self.model = train_step.model
+        self.loss = train_step.objective
+        self.loss.prepare(self.settings.temperature, plan.tokenizer.vocab_size, plan.precision.device)
+        self.encoder = ChatEncoder(plan.tokenizer, plan.description.date)
+        self.too_long = 0
+        self.questions = [self._read_questions(corpus) for corpus in plan.splits.train]
+        limit = None if plan.config.data.validation else MOST_HELD_OUT
+        self.validation = {corpus.name: self._read_questions(corpus)[:limit] for corpus in plan.splits.validation}
+        self.groups: list[Group] = []  # of the last step
+
+    def _read_questions(self, corpus: Corpus) -> list[Question]:
+        questions = []
+        for question in corpus.documents():
+            try:
+                encode_conversation(self.encoder, question.turns, self.plan.config.model.seq_len)
+                questions.append(question)
+            except BadRecord as problem:
+                self.too_long += 1
+                if self.plan.config.data.on_bad_record != "skip":
+                    raise UserError(f"{question.location}: {problem}. Raise model.seq_len, or drop the row.") from None
+        if not questions:
+            raise UserError("A source has no question that leaves room for a reply. Raise model.seq_len.")
+        return questions
+
+    def batches(self, cursors: Sequence[Cursor], step: int) -> Any:
+        """Open the batches of questions that follow the cursors."""
+        return QuestionStream(self.plan, self.questions, cursors)
+
+    def forward_backward(self, batch: Any, step: int) -> dict[str, Any]:
+        """Sample and reward replies to the questions in `batch`, and compute the gradients."""
+        seed = hash((self.plan.config.seed, step)) % 2**63
+        self.groups = self.roll_out(batch, self.settings.temperature, seed, self.settings.group_size)
+        values = self._measure(self.groups) | {"signal_fraction": fmean(group.has_signal for group in self.groups)}
+        metrics = {f"grpo/{name}": value for name, value in values.items()}
+        if not values["signal_fraction"]:
+            return {"train/loss": 0.0} | metrics
+        self.model.eval()  # the loss must be that of the model which sampled, so without dropout
+        return self.train_step.forward_backward(self.loss.load(self.groups), step) | metrics
+
+    def update(self, lr_multiplier: float, weight_decay_multiplier: float) -> dict[str, Any]:
+        """Change the weights only after a signal, or momentum and weight decay would still move them."""
+        if any(group.has_signal for group in self.groups):
+            return self.train_step.update(lr_multiplier, weight_decay_multiplier)
+        return self.train_step.skip_update(lr_multiplier, weight_decay_multiplier)
+
+    def roll_out(self, questions: list[Question], temperature: float, seed: int, group_size: int) -> list[Group]:
+        """Return a group for each question, on all ranks. Each does its share, and a reward that fails stops all."""
+        config = self.plan.config
+        # No top-k, top-p or penalty, since the loss is that of the model's own distribution.
+        kept = config.generation.model_dump(include={"max_new_tokens", "stop", "batch_size"})
+        settings = GenerationConfig(temperature=temperature, seed=seed, **kept)
+        prompts = [encode_conversation(self.encoder, question.turns, config.model.seq_len) for question in questions]
+        start, end = (len(questions) * rank // self.world.size for rank in (self.world.rank, self.world.rank + 1))
+        first, last = start, end
+        if self.train_step.is_sharded:  # all ranks must make the same calls, so each of them samples everything
+            first, last = 0, len(questions)
+            width = max(len(prompt.ids) for prompt in prompts)
+            fitting = fitting_batch_size(self.model, width, settings.max_new_tokens, group_size)
+            settings.batch_size = settings.batch_size or self.world.all_reduce_min(fitting)
+        share: list[Group] | RunError = []
+        try:
+            with self.evaluating():
+                replies = complete(self.model, self.plan.tokenizer, prompts[first:last], settings, group_size, first)
+            groups = []
+            for index in range(start, end):
+                rewards = [apply_reward(self.reward, questions[index], reply) for reply in replies[index - first]]
+                groups.append(Group(prompts[index].ids, replies[index - first], rewards))
+            share = groups
+        except RunError as error:
+            share = error
+        shares = self.world.all_gather(share)
+        for each in (share, *shares):
+            if isinstance(each, RunError):
+                raise each
+        return [group for each in shares for group in each]
+
+    def _measure(self, groups: list[Group]) -> dict[str, float]:
+        replies = [reply for group in groups for reply in group.replies]
+        reward = fmean(reward for group in groups for reward in group.rewards)
+        return {"reward": reward, **reply_metrics(self.plan.tokenizer, replies)}
+
+    def count_tokens(self, before: Sequence[Cursor], after: Sequence[Cursor]) -> int:
+        """Count the tokens of the last step's prompts and replies."""
+        return sum(len(group.prompt) + len(reply.ids) for group in self.groups for reply in group.replies)
+
+    def validate(self) -> dict[str, float]:
+        """Reward greedy replies. The loss is the negative reward, so that the best checkpoint has the highest."""
+        sets = {name: self.roll_out(questions, 0, 0, 1) for name, questions in self.validation.items()}
+        values = self._measure([group for groups in sets.values() for group in groups])
+        values |= {f"{name}/reward": self._measure(groups)["reward"] for name, groups in sets.items() if name}
+        return {f"validation/{key}": value for key, value in (values | {"loss": 0 - values["reward"]}).items()}
+
+    def sample(self, model: LanguageModel) -> list[tuple[str, str]]:
+        """Answer the sample prompts, or else the first questions of the validation data."""
+        conversations = (question.turns for questions in self.validation.values() for question in questions)
+        return training_samples(model, self.plan.tokenizer, self.plan.config, conversations)
+
+    def describe(self, metrics: Metrics, group: str) -> str:
+        """Put the reward and the replies into a few words, and say if the step has taught nothing."""
+        prefix = "grpo" if group == "train" else group
+        words = f"reward {metrics[f'{prefix}/reward']:.3f}, {metrics[f'{prefix}/thinking_fraction']:.0%} think"
+        words += f", {metrics[f'{prefix}/cut_off_fraction']:.0%} cut off"
+        has_signal = group != "train" or metrics["grpo/signal_fraction"]
+        return words if has_signal else f"{words}, nothing learned (equal rewards in each group)"
+
+    def summary(self) -> dict[str, str]:
+        """Count the batch and the corpus in questions."""
+        left_out = f", and {self.too_long:,} left out for their length" if self.too_long else ""
+        return {
+            "batch": f"{self.plan.config.training.batch_size} questions, with {self.settings.group_size} replies each",
+            "corpus": f"{sum(map(len, self.questions)):,} questions{left_out}",
+            "time": "depends on the replies. The counts of tokens are for replies that fill the context.",
+        }
