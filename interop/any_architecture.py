@@ -10,7 +10,7 @@ from torch import nn
 from checkpoint.stored_model import ModelArgument
 from config import ModelConfig, UserError, read_json
 from interop.adapters import AdaptedModel
-from interop.transformers_model import ARCHITECTURE_FILE, TransformersModel, rotary_base, transformers_config
+from interop.transformers_model import ARCHITECTURE_FILE, TransformersModel, transformers_config
 
 # These keys could name code or a kernel to download, a pickle to load, or a path on the author's machine.
 IGNORED_KEYS = ("auto_map", "_implementation", "_implementation_internal", "transformers_weights", "_name_or_path")
@@ -57,9 +57,7 @@ class ForeignFolder(ForeignCheckpoint):
             raise UserError(f"Cannot read {self.name}: {error} {ONLY_SAFETENSORS}") from None
         unfilled = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
         if unfilled:
-            raise UserError(
-                f"{self.name} does not fit its config.json: {min(unfilled)} is missing, or differs in shape."
-            )
+            raise UserError(f"{self.name} does not fit its config.json: {min(unfilled)} is missing, or misshapen.")
         weights = network.state_dict(prefix="network.")
         for name, target in model.state_dict().items():
             if ".lora_" not in name:
@@ -74,11 +72,8 @@ def read_foreign_config(folder: Path) -> Any:
         raise UserError(f"{source} has a quantization_config. Use the model's unquantised weights.")
     try:
         theirs = transformers_config(config)
-    except KeyError:
-        kind = config.get("model_type")
-        raise UserError(
-            f"{source}: transformers has no model_type {kind!r}, and a folder's code is never run."
-        ) from None
+    except KeyError as kind:
+        raise UserError(f"{source}: transformers has no model_type {kind}, and a folder's code is never run.") from None
     except Exception as error:  # its validators raise errors of many kinds
         raise UserError(f"{source}: {error}") from None
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
@@ -86,28 +81,6 @@ def read_foreign_config(folder: Path) -> Any:
     if type(theirs) not in MODEL_FOR_CAUSAL_LM_MAPPING or theirs.is_encoder_decoder:
         raise UserError(f"{source}: a {theirs.model_type} model is not a causal language model.")
     return theirs
-
-
-def nearest_settings(theirs: Any) -> ModelConfig:
-    """Return our settings for a decoder of about the same size, which serve to estimate costs."""
-
-    def count(name: str, default: int) -> int:
-        value = getattr(theirs, name, None)
-        return value if isinstance(value, int) and value > 0 else default
-
-    heads = count("num_attention_heads", 1)
-    return ModelConfig(
-        seq_len=count("max_position_embeddings", 2048),
-        d_model=theirs.hidden_size,
-        n_layers=theirs.num_hidden_layers,
-        q_head=heads,
-        kv_head=count("num_key_value_heads", heads),
-        head_dim=count("head_dim", theirs.hidden_size // heads),
-        d_ff=count("intermediate_size", theirs.hidden_size * 8 // 3),  # as costly as GPT-2's two wider matrices
-        qk_norm=False,
-        tie_embeddings=bool(getattr(theirs, "tie_word_embeddings", False)),
-        rope_theta=rotary_base(theirs),
-    )
 
 
 def _without_ignored_keys(config: dict[str, Any]) -> dict[str, Any]:

@@ -15,27 +15,18 @@ from checkpoint.stored_model import StoredModel
 from checkpoint.tensors import read_tensors, stored_shapes
 from config import GenerationConfig, ModelConfig, UserError, read_json
 from config.migration import upgrade_settings
-from interop.any_architecture import ONLY_SAFETENSORS, ForeignFolder, nearest_settings, read_foreign_config
+from interop.any_architecture import ONLY_SAFETENSORS, ForeignFolder, read_foreign_config
 from interop.names import PADDED_TABLES, SETTINGS, transformers_name
 from interop.tokenizer_files import read_optional, read_tokenizer
+from interop.transformers_model import rotary_base
 from model.variants import build_skeleton
 from tokenizer.templates import PLAIN_TEMPLATE
 
-DEFAULTS: dict[Any, dict[str, Any]] = {  # what transformers assumes where config.json is silent
-    "llama": {"max_position_embeddings": 2048},
-    "mistral": {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096},
-    "qwen3": {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "head_dim": 128},
-}
-REQUIRED = {"vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size"}
-# Our decoder computes such a model only if the first settings are off, and the second are off or have these values.
-MUST_BE_OFF = (
-    "attention_bias",
-    "mlp_bias",
-    "use_sliding_window",
-    "rope_interleaved",
-    "quantization_config",
-    "auto_map",
-)
+# Our decoder computes a Qwen3, a Llama or a Mistral only if its config.json has the first of these settings, the
+# second are off, and the third are off or have these values.
+REQUIRED = {"vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"}
+REQUIRED |= {"intermediate_size", "max_position_embeddings"}
+OFF = ("attention_bias", "mlp_bias", "use_sliding_window", "rope_interleaved", "quantization_config", "auto_map")
 EXACT = {"hidden_act": ("silu", "swish"), "rope_type": ("default",), "partial_rotary_factor": (1,)}
 
 
@@ -57,7 +48,7 @@ def open_transformers(folder: Path) -> StoredModel:
     if "firstlight_max_tokens" in generation:  # each of our exports has a template, and an older one has no flag
         card = folder / "README.md"
         is_chat = generation.get("firstlight_is_chat", card.exists() and b'"role": "user"' in card.read_bytes())
-    context = config.get("max_position_embeddings") or shape.seq_len
+    context = max(config.get("max_position_embeddings") or 0, shape.seq_len)
     custom_model = "TransformersModel" if kind is ForeignFolder else None
     probe = config.get("firstlight_probe", {})
     return kind(str(folder), shape, config["vocab_size"], tokenizer, sampling, is_chat, context, probe, custom_model)
@@ -70,17 +61,25 @@ def _read_shape(folder: Path, config: dict[str, Any]) -> tuple[type[StoredModel]
         settings = {"model": config["firstlight"], "training": {}, "optimizer": {}}
         return OwnExport, ModelConfig(**upgrade_settings(settings, config.get("firstlight_format", 3))["model"]), config
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}  # versions of transformers differ here
-    config = DEFAULTS.get(kind, {}) | config | {"rope_type": rope.get("type")}
-    config |= {key: value for key, value in rope.items() if value is not None}
-    has_window = kind == "mistral" and config["sliding_window"]  # the others store a window that they may not use
+    config = {"rope_theta": 10_000.0, "head_dim": 128 if kind == "qwen3" else None} | config
+    config |= {"rope_type": rope.get("type")} | {key: value for key, value in rope.items() if value is not None}
+    has_window = kind == "mistral" and config.get("sliding_window", 4096)  # the others store one that they may not use
     has_other_layers = set(config.get("layer_types") or []) - {"full_attention"}
-    differs = any(config.get(key) and config[key] not in EXACT.get(key, ()) for key in (*MUST_BE_OFF, *EXACT))
-    if kind not in DEFAULTS or REQUIRED - config.keys() or has_window or has_other_layers or differs:
-        theirs = read_foreign_config(folder).get_text_config()
-        return ForeignFolder, nearest_settings(theirs), config | theirs.to_dict()
-    settings = {"rope_theta": 10_000.0, "kv_head": config["num_attention_heads"], "qk_norm": kind == "qwen3"}
-    settings |= {ours: config[theirs] for ours, theirs in SETTINGS.items() if config.get(theirs) is not None}
-    return StockFolder, ModelConfig(**settings), config
+    differs = any(config.get(key) and config[key] not in EXACT.get(key, ()) for key in (*OFF, *EXACT))
+    is_known = kind in ("qwen3", "llama", "mistral") and config.keys() >= REQUIRED
+    if is_known and not (has_window or has_other_layers or differs):
+        return StockFolder, _our_settings(config, qk_norm=kind == "qwen3"), config
+    theirs = read_foreign_config(folder).get_text_config()
+    nearest = {key: getattr(theirs, key, None) for key in SETTINGS.values()} | {"rope_theta": rotary_base(theirs)}
+    return ForeignFolder, _our_settings(nearest, qk_norm=False), config | theirs.to_dict()
+
+
+def _our_settings(config: dict[str, Any], qk_norm: bool) -> ModelConfig:
+    """Translate the settings that have a name in ours. For a `TransformersModel`, they only serve estimates."""
+    settings = {ours: config.get(theirs) for ours, theirs in SETTINGS.items()}
+    settings = {key: value for key, value in settings.items() if isinstance(value, int | float) and value > 0}
+    heads = settings.get("q_head", 1)
+    return ModelConfig(**{"seq_len": 2048, "q_head": heads, "kv_head": heads} | settings, qk_norm=qk_norm)
 
 
 def _read_sampling(generation: dict[str, Any]) -> GenerationConfig:

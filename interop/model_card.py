@@ -1,6 +1,7 @@
 """Writes the README.md of a transformers export. It is meant to be published, so it names files but no folders."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from checkpoint.stored_model import StoredModel
 from config import printable
 
 SCORE = r"(validation|tasks)/.*(loss|perplexity|bits_per_byte|accuracy|exact_match|reward|score)"
+LOSSES = ("train/loss", "validation/loss")
 TEMPLATE = """---
 {{ card_data }}
 ---
@@ -38,25 +40,20 @@ def write_model_card(stored: StoredModel, parameters: int, has_source: bool, fol
     rows: dict[str, Any] = {"Layers": stored.shape.n_layers, "Width": stored.shape.d_model}
     rows |= {"Context": f"{stored.trained_context:,}", "Vocabulary": f"{stored.vocab_size:,}"}
     run = stored.checkpoint
-    logged = []
     if run:
         header.base_model = hub_name(run.config.training.init_from)
-        header.datasets = [name[3:] for name in _sources(run.config.data.model_dump()["train"]) if name[:3] == "hf:"]
+        sources = _sources(run.config.data.model_dump()["train"])
+        header.datasets = [name.removeprefix("hf:") for name in sources if name.startswith("hf:")] or None
         rows |= _describe_training(run)
     if run and run.path.resolve().parent.name == "checkpoints":  # which is still in its run folder
         logged = [row for row in read_metrics(run.path.resolve().parents[1]) if row["step"] <= run.step]
-        _plot(
-            logged,
-            ("grpo/reward", "validation/reward") if run.config.grpo else ("train/loss", "validation/loss"),
-            folder,
-        )
-    for row in logged:
-        when = "" if row["step"] == run.step else f" at step {row['step']:,}"
-        rows |= {
-            _code(key): f"{row[key]:.4f}{when}" for key in row if re.fullmatch(SCORE, key) and row[key] is not None
-        }
+        for row in logged:
+            when = "" if row["step"] == run.step else f" at step {row['step']:,}"
+            scores = [key for key in row if re.fullmatch(SCORE, key) and row[key] is not None]
+            rows |= {_code(key): f"{row[key]:.4f}{when}" for key in scores}
+        _plot(logged, ("grpo/reward", "validation/reward") if run.config.grpo else LOSSES, folder / "loss.png")
     values = {"parameters": f"{parameters:,}", "has_source": has_source, "is_chat": stored.is_chat, "rows": rows}
-    card = ModelCard.from_template(header, template_str=TEMPLATE, has_curve=bool(logged), **values)
+    card = ModelCard.from_template(header, template_str=TEMPLATE, has_curve=(folder / "loss.png").exists(), **values)
     card.save(folder / "README.md")
 
 
@@ -64,13 +61,10 @@ def hub_name(name: str | None) -> str | None:
     """Return a model's name if it is one on the Hub. A relative path looks the same, but has not been downloaded."""
     from huggingface_hub import try_to_load_from_cache
 
-    try:
-        is_downloaded = (
-            name and not Path(name).exists() and isinstance(try_to_load_from_cache(name, "config.json"), str)
-        )
-    except ValueError:  # it is no valid name
-        return None
-    return name if is_downloaded else None
+    with suppress(ValueError):  # a name that is not valid there
+        if name and not Path(name).exists() and isinstance(try_to_load_from_cache(name, "config.json"), str):
+            return name
+    return None
 
 
 def _describe_training(run: Checkpoint) -> dict[str, str]:
@@ -94,7 +88,7 @@ def _describe_training(run: Checkpoint) -> dict[str, str]:
     return rows
 
 
-def _plot(logged: list[dict[str, Any]], keys: tuple[str, str], folder: Path) -> None:
+def _plot(logged: list[dict[str, Any]], keys: tuple[str, str], path: Path) -> None:
     from matplotlib.figure import Figure  # slow to import
 
     axes = Figure(figsize=(7, 4), layout="constrained").subplots(subplot_kw={"xlabel": "step"})
@@ -102,7 +96,7 @@ def _plot(logged: list[dict[str, Any]], keys: tuple[str, str], folder: Path) -> 
         rows = [row for row in logged if key in row]
         axes.plot([row["step"] for row in rows], [row[key] for row in rows], marker=marker, label=key)
     axes.legend()
-    axes.figure.savefig(folder / "loss.png")
+    axes.figure.savefig(path)
 
 
 def _sources(source: Any) -> list[str]:

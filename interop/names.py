@@ -38,9 +38,8 @@ def transformers_name(name: str) -> str:
 
 def is_stock(model: nn.Module) -> bool:
     """Return whether a model is exactly a Qwen3 or a Llama, apart from what only its training uses."""
-    if not isinstance(model, GPT) or model.state_dict().keys() - training_only_names(model) != stock_names(
-        model.config
-    ):
+    used = model.state_dict().keys() - training_only_names(model)
+    if not isinstance(model, GPT) or used != stock_names(model.config):
         return False
     return difference_from_stock(model.config, are_additions_trained=True) <= TOLERANCE
 

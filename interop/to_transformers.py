@@ -22,6 +22,7 @@ from tokenizer.chat import ChatEncoder
 
 FLOAT_TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 WRAPPER = "modeling_firstlight"
+AUTO_MAP = {"AutoConfig": f"{WRAPPER}.FirstlightConfig", "AutoModelForCausalLM": f"{WRAPPER}.FirstlightForCausalLM"}
 IMPORT = re.compile(r"^([ \t]*from )(?:firstlight\.)?([\w.]+)( import )", re.MULTILINE)
 
 
@@ -74,7 +75,7 @@ def _write_decoder(model: Any, stored: StoredModel, folder: Path, dtype: str, to
         config = {
             "architectures": ["FirstlightForCausalLM"],
             "model_type": "firstlight",
-            "auto_map": {"AutoConfig": f"{WRAPPER}.FirstlightConfig"},
+            "auto_map": AUTO_MAP,
             "hidden_size": settings.d_model,
             "num_hidden_layers": settings.n_layers,
             "use_cache": False,
@@ -83,7 +84,6 @@ def _write_decoder(model: Any, stored: StoredModel, folder: Path, dtype: str, to
             # With the probe, Firstlight can load the export into its own code, without running the export's.
             "firstlight_probe": record_probe(model, settings.seq_len, model.vocab_size, TrainingConfig()),
         }
-        config["auto_map"]["AutoModelForCausalLM"] = f"{WRAPPER}.FirstlightForCausalLM"
         weights = {name: weight.clone() for name, weight in model.state_dict(prefix="model.").items()}
     save_weights(weights, folder / "model.safetensors", dtype)
     config["vocab_size"] = model.vocab_size
