@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 from config import TrainingConfig
@@ -19,6 +19,7 @@ from model.sampled_softmax import draw_sample
 
 aten = torch.ops.aten
 PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
+CHOICES = (aten.topk, aten.sort)  # their indices must differ, even among zeros
 ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
 # torch has no formula for its CPU kernel. The arguments are the shapes of the queries, keys and values.
 ATTENTION_FLOPS = {
@@ -27,7 +28,6 @@ ATTENTION_FLOPS = {
         lambda _, q, k, v, *__, **___: 4 * q[:3].numel() * k[2] * (q[3] + v[3])
     ),
 }
-LARGE = 2**14  # elements
 MOST_PARAMETERS = 2e11  # beyond this, not even one layer would fit into memory
 
 
@@ -127,16 +127,15 @@ class _SkipArithmetic(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.product_bytes = self.heads = self.head_dim = 0
-        self.layouts: dict[str, Any] = {}  # the results on the meta device, which is slow, by call
+        self.layouts: dict[str, Any] = {}  # each call's results on the meta device, which is slow
         self.memory: dict[int, np.ndarray] = {}  # by size. Pages that nothing touches take no memory.
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = self._call(function, args, kwargs or {})
         if function.overloadpacket in PRODUCTS:
             self.product_bytes += result.nbytes
-            if result.numel() <= LARGE:  # so that a router has something to choose by
-                result = torch.randn_like(result)
-        elif function.overloadpacket is ATTENTION:
+            return result if _is_large(result) else result.normal_()  # for a router to choose by
+        if function.overloadpacket is ATTENTION:
             self.product_bytes += sum(tensor.nbytes for tensor in (*args[:3], result[0]))
             self.heads += args[0].size(1)
             self.head_dim = args[0].size(3)
@@ -145,15 +144,16 @@ class _SkipArithmetic(TorchDispatchMode):
     def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
         if function is aten._to_copy.default and args[0].numel() > 1 and not any(args[0].stride()):
             return torch.zeros((), dtype=kwargs.get("dtype")).expand(args[0].shape)  # autocast's copy of a weight
-        tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
-        if function.is_view or not any(map(_is_large, tensors)):
+        leaves = [leaf for arg in args for leaf in (arg if isinstance(arg, list) else [arg])]
+        is_costly = function.overloadpacket in (*PRODUCTS, *ATTENTION_FLOPS) or any(map(_is_large, leaves))
+        if function._schema.is_mutable and _is_large(leaves[0]):
+            return args[0]
+        if not is_costly or function.is_view or function._schema.is_mutable or function.overloadpacket in CHOICES:
             return function(*args, **kwargs)
-        if function._schema.is_mutable:
-            return args[0] if _is_large(tensors[0]) else function(*args, **kwargs)
-        call = repr((function, tree_map_only(Tensor, lambda t: (t.shape, t.stride(), t.dtype), (args, kwargs))))
+        call = repr([function, kwargs, *((x.shape, x.stride(), x.dtype) if torch.is_tensor(x) else x for x in leaves)])
         if call not in self.layouts:
             try:
-                self.layouts[call] = function(*tree_map_only(Tensor, _on_meta, args), **kwargs)
+                self.layouts[call] = function(*tree_map_only(Tensor, lambda x: x.to("meta"), args), **kwargs)
             except Exception:  # the result's shape depends on values
                 return function(*args, **kwargs)
         return tree_map_only(Tensor, self._zeros_like, self.layouts[call])
@@ -164,13 +164,11 @@ class _SkipArithmetic(TorchDispatchMode):
         size = layout.untyped_storage().nbytes()
         if size not in self.memory:
             self.memory[size] = np.zeros(size, np.uint8)
-        storage = torch.from_numpy(self.memory[size]).untyped_storage()
-        return torch.empty(0, dtype=layout.dtype).set_(storage, 0, layout.shape, layout.stride())
+        return torch.from_numpy(self.memory[size]).view(layout.dtype).as_strided(layout.shape, layout.stride())
 
 
-def _is_large(tensor: Tensor) -> bool:
-    return tensor.numel() > (LARGE if tensor.is_floating_point() else 256 * LARGE)
-
-
-def _on_meta(tensor: Tensor) -> Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+def _is_large(value: Any) -> bool:
+    """Indices, and a router's scores, which are a few numbers for each token, do not count as large."""
+    if not isinstance(value, Tensor) or value.numel() <= 2**14:
+        return False
+    return value.numel() > (64 * max(value.shape) if value.is_floating_point() else 2**22)

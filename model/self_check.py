@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from config import Config, ModelConfig, UserError
 from model.costs import copy_with_weights, count_parameters
-from model.interface import LanguageModel
+from model.interface import LanguageModel, decode, project
 
 Builder = Callable[[ModelConfig, int], nn.Module]
 SHORT, LONGEST = 13, 4096  # tokens
@@ -76,9 +76,9 @@ def _check_pass(model: nn.Module, length: int, packed: bool) -> None:
 
     tokens = _random_tokens(model, length)
     logits = _logits(model, tokens, positions)
-    if isinstance(model, LanguageModel) and length <= SHORT and not model.training and not packed:
-        if _differs(logits, model.project(model.decode(tokens))[..., :512], slice(None)):
-            raise UserError("Training never calls the model's `forward`. Move your edit to `decode` or `project`.")
+    is_plain = isinstance(model, LanguageModel) and length <= SHORT and not (model.training or packed)
+    if is_plain and _differs(logits, project(model, decode(model, tokens))[..., :512], slice(None)):
+        raise UserError("Training never calls the model's `forward`. Move your edit to `decode` or `project`.")
     for fault, changed, watched in trials:
         if not _differs(logits, _logits(model, _change(tokens, changed), positions), watched):
             continue

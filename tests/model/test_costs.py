@@ -44,13 +44,13 @@ class Chunked(nn.Module):
         return ((chunks @ chunks.mT).tril() @ chunks).flatten(1, 2)[:, : x.size(1)]
 
 
-@pytest.mark.parametrize("seq_len", [96, 640], ids=["computed", "skipped"])
 @pytest.mark.parametrize("edit", ["none", "speedrun", "tied", "sampled", Routed, Chunked])
-def test_flops_are_those_of_a_real_step(edit, seq_len, monkeypatch):
+def test_flops_are_those_of_a_real_step(edit, monkeypatch):
+    seq_len = 200
     if isinstance(edit, type):
         monkeypatch.setattr(block, "SwiGLU", edit)
     variant = "speedrun" if edit == "speedrun" else "standard"
-    model = lively_model(seq_len=seq_len, tie_embeddings=edit == "tied", variant=variant).train()
+    model = lively_model(seq_len=seq_len, d_model=96, tie_embeddings=edit == "tied", variant=variant).train()
     tokens = torch.randint(300, (2, seq_len))
     size = 100 if edit == "sampled" else None
     sample = size and draw_sample(tokens, 300, size, seed=1, step=1)
@@ -61,8 +61,16 @@ def test_flops_are_those_of_a_real_step(edit, seq_len, monkeypatch):
     assert costs.parameters == sum(parameter.numel() for parameter in model.parameters())
 
 
+def test_a_large_routed_model_is_counted_at_its_whole_context(monkeypatch):
+    shape = get_config("openweb", ["model.n_layers=1", "model.seq_len=8192"]).model
+    dense = count_costs(build_skeleton(shape, 4096), 8192).flops_per_token
+    monkeypatch.setattr(block, "SwiGLU", Routed)
+    routed = count_costs(build_skeleton(shape, 4096), 8192).flops_per_token
+    assert routed - dense == 6 * 768 * (4 + 2 * 768 - 3 * 2048)
+
+
 def test_activations_are_what_a_real_pass_keeps():
-    model, saved = lively_model(seq_len=640).train(), {}
+    model, saved = lively_model(seq_len=640, d_model=96).train(), {}
     weights = {parameter.data_ptr() for parameter in model.parameters()}
 
     def save(tensor):
