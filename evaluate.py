@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from config import notice, run_command
+from config import UserError, run_command
 from config.arguments import MODEL_HELP, add_allow_changed_model, add_overrides, count
 
 
@@ -14,9 +14,10 @@ def main() -> None:
     parser.add_argument(
         "--data", action="extend", nargs="+", default=[], metavar="SOURCE", help="a file, folder, glob or hf:name"
     )
-    tasks = "lambada, hellaswag, piqa, arc_easy, blimp, gsm8k, or any name for your own file"
+    tasks = "core, lambada, hellaswag, piqa, arc_easy, blimp, gsm8k, or any name for your own file"
     parser.add_argument("--task", action="extend", nargs="+", default=[], metavar="NAME[=FILE]", help=tasks)
     parser.add_argument("--limit", type=count, metavar="N", help="most documents, or most items of each task file")
+    parser.add_argument("--shots", type=int, default=0, metavar="K", help="solved examples before each item")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--predictions", action="store_true", help="with --json, add each item's chosen answer")
     parser.add_argument("--samples", type=count, metavar="K", help="for generated answers, add pass@K")
@@ -27,27 +28,28 @@ def main() -> None:
     add_allow_changed_model(parser)
     arguments = parser.parse_args()
 
-    from evaluation import compare_models, evaluate_model, format_comparison, format_results
+    from evaluation import compare_models
+    from evaluation.report import format_comparison, format_results
     from generation.files import jsonl_writer
 
     options = (arguments.data, arguments.task, arguments.limit, arguments.set, arguments.allow_changed_model)
     with jsonl_writer(arguments.output) as write:  # opened first, so that a bad path costs no time
-        if len(arguments.models) == 1:
-            results = evaluate_model(arguments.models[0], *options, arguments.samples, arguments.chat)
-            by_model, text = {arguments.models[0]: results}, format_results(results)
-        else:
-            results = by_model = compare_models(arguments.models, *options, arguments.samples, arguments.chat)
-            text = format_comparison(results)
+        results = compare_models(arguments.models, *options, arguments.samples, arguments.chat, arguments.shots)
         replies = []
-        for model, scores in by_model.items():
+        for model, scores in results.items():
             for name, task in scores["tasks"].items():
                 replies += [{"model": model, "task": name, **row} for row in task.pop("replies", [])]
-                for key in () if arguments.predictions else ("predictions", "normalized_predictions"):
-                    task.pop(key, None)
-        if arguments.output and not replies:
-            notice("Nothing is written to --output, because no task was scored by generating.")
+                for each in [] if arguments.predictions else [task, *task.get("tasks", {}).values()]:
+                    each.pop("predictions", None)
+                    each.pop("normalized_predictions", None)
         write(replies if arguments.output else [])
-    print(json.dumps(results) if arguments.json else text)
+    if len(arguments.models) == 1:
+        (results,) = results.values()
+        del results["parameters"], results["seq_len"]
+    as_text = format_results if len(arguments.models) == 1 else format_comparison
+    print(json.dumps(results) if arguments.json else as_text(results))
+    if arguments.output and not replies:
+        raise UserError("Nothing was written to --output, because no task is scored by generating.")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,16 @@
 """The callback that scores `training.tasks` during a run."""
 
-from evaluation.answers import Question, encode_questions
-from evaluation.scoring import BATCH_TOKENS, score_task
-from evaluation.tasks import load_tasks
+from typing import Any
+
+from config import UserError
+from evaluation.answers import encode_question
+from evaluation.core import Core
+from evaluation.scoring import Scorer
+from evaluation.tasks import load_tasks, questions_in
+from generation.conversations import FieldNames
 from launch import Plan
+from model import LanguageModel
+from tokenizer.chat import ChatEncoder
 from training import Callback, Trainer
 
 
@@ -12,22 +19,40 @@ class Tasks(Callback):
 
     def __init__(self, plan: Plan) -> None:
         config = plan.config
-        self.tasks = load_tasks(config.training.tasks, config.training.task_limit)
-        self.chat = config.data.format == "chat"
-        for items in self.tasks.values():
-            questions = [item for item in items if isinstance(item, Question)]
-            encode_questions(plan.tokenizer, questions, config.model.seq_len, self.chat)
+        self.tasks = load_tasks(config.training.tasks, config.training.task_limit, FieldNames.of(config.data))
+        self.chat = ChatEncoder(plan.tokenizer, plan.description.date) if plan.description.is_chat else None
+        for task in self.tasks.values():
+            for question in questions_in(task):
+                encode_question(question, plan.tokenizer, self.chat, config.model.seq_len)
+
+    def summary(self) -> dict[str, str]:
+        """Say how much of CORE is scored."""
+        return {name: task.coverage() for name, task in self.tasks.items() if isinstance(task, Core)}
+
+    def on_start(self, trainer: Trainer) -> None:
+        """Refuse a model that tasks cannot be put to."""
+        if not isinstance(trainer.model, LanguageModel):
+            raise UserError("training.tasks needs a model that is a LanguageModel, such as a subclass of GPT.")
 
     def on_evaluate(self, trainer: Trainer) -> None:
-        """Score each task, and log its accuracies."""
+        """Score each task, in batches no larger than a micro-batch, and log the results."""
         config = trainer.plan.config
-        batch_tokens = min(BATCH_TOKENS, trainer.train_step.micro_batch_size * config.model.seq_len)
+        batch_tokens = trainer.train_step.micro_batch_size * config.model.seq_len
+        model: Any = trainer.model
+        scorer = Scorer(model, trainer.plan.tokenizer, config.generation, self.chat, None, batch_tokens, trainer.world)
         metrics = {}
         with trainer.evaluating():
-            for name, items in self.tasks.items():
-                score = score_task(
-                    trainer.model, trainer.plan.tokenizer, items, batch_tokens, name, config.generation, self.chat
-                )
-                logged = [key for key, value in score.items() if isinstance(value, float) and "error" not in key]
-                metrics |= {f"tasks/{name}/{key}": score[key] for key in logged}
+            for name, task in self.tasks.items():
+                metrics |= _metrics(f"tasks/{name}", scorer.score(name, task))
         trainer.log_tasks(metrics)
+
+
+def _metrics(prefix: str, results: dict[str, Any]) -> dict[str, float]:
+    """Keep what is worth a curve, and the count of items that were too long, if there are any."""
+    metrics = {}
+    for key, value in results.items():
+        if (isinstance(value, float) and "error" not in key and key != "centered") or (key == "too_long" and value):
+            metrics[f"{prefix}/{key}"] = value
+    for label, each in results.get("tasks", {}).items():
+        metrics |= _metrics(f"{prefix}/{label}", each)
+    return metrics

@@ -1,137 +1,123 @@
-"""Scoring task items by the likelihood of each choice, with lm-evaluation-harness's conventions."""
+"""A task's results under a model. The ranks of a run each score a part of the items."""
 
-import os
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from statistics import fmean, stdev
+from typing import Any
 
-import numpy as np
 import torch
-from torch.nn.utils.rnn import pad_sequence
 
-from config import GenerationConfig, UserError, require_list
-from config.messages import progress_bar
-from data.records import repair
-from evaluation.answers import Question, score_answers, standard_error
-from evaluation.tasks import Item
-from evaluation.validation import evaluating
-from model import LanguageModel, Precision
+from config import GenerationConfig
+from evaluation.answers import QuestionItem, encode_question, grade, reply_metrics
+from evaluation.core import Core
+from evaluation.items import Item
+from evaluation.likelihood import BATCH_TOKENS, predict
+from evaluation.tasks import Task, questions_in
+from generation.continuation import Reply
+from generation.replies import complete
+from launch.world import World
+from model import LanguageModel
 from tokenizer import Tokenizer
-
-BATCH_TOKENS = 2048
-
-
-class Request(NamedTuple):
-    """A context and one choice, as ids."""
-
-    ids: list[int]
-    choice_length: int  # how many of the last ids are the choice
+from tokenizer.chat import ChatEncoder
 
 
-def make_request(tokenizer: Tokenizer, context: str, choice: str, seq_len: int) -> Request:
-    """Encode a context and a choice. A context that is too long loses its beginning."""
-    if context.strip():
-        # Encoded together, as in running text. Spaces that end the context belong to the choice.
-        ids = tokenizer.encode_prompt(f"{context} {choice}")
-        choice_length = len(ids) - len(tokenizer.encode_prompt(context.rstrip()))
-    else:
-        ids = [tokenizer.bos_id, *tokenizer.encode(f"{context} {choice}")]
-        choice_length = len(ids) - 1
-    return _fit(ids, choice_length, choice, seq_len)
+@dataclass(frozen=True)
+class Scorer:
+    """Scores tasks with a model that is in evaluation mode. Every rank must make the same calls."""
+
+    model: LanguageModel
+    tokenizer: Tokenizer
+    settings: GenerationConfig
+    chat: ChatEncoder | None = None  # without it, questions are continued as plain text
+    samples: int | None = None  # the k of pass@k
+    batch_tokens: int = BATCH_TOKENS
+    world: World = World()
+
+    def score(self, name: str, task: Task) -> dict[str, Any]:
+        """Return a task's results. `name` labels the progress bar."""
+        if isinstance(task, Core):
+            return task.results({label: self._score_items(label, items) for label, items in task.tasks.items()})
+        return self._score_questions(name, task) if questions_in(task) else self._score_items(name, task)
+
+    def _score_items(self, name: str, items: list[Item]) -> dict[str, Any]:
+        chosen = self._share(partial(predict, self.model, self.tokenizer, self.batch_tokens, name), items)
+        results: dict[str, Any] = {"items": len(items), "too_long": chosen.count(None)}
+        for column, prefix in enumerate(("", "normalized_")):
+            predictions = [-1 if each is None else each[column] for each in chosen]
+            is_right = [prediction == item.answer for prediction, item in zip(predictions, items, strict=True)]
+            results[f"{prefix}accuracy"] = fmean(is_right)
+            results[f"{prefix}standard_error"] = _standard_error(is_right)
+            results[f"{prefix}predictions"] = predictions
+        return results
+
+    def _score_questions(self, name: str, items: list[QuestionItem]) -> dict[str, Any]:
+        greedy = [group[0] for group in self._ask(name, items, 0.0, 1)]
+        rows = [_describe(items, index, None, reply) for index, reply in enumerate(greedy)]
+        results = {"items": len(items), **_mean("exact_match", [row["correct"] for row in rows])}
+        if items[0].is_gsm8k:
+            strict = [grade(item, reply, strict=True)["correct"] for item, reply in zip(items, greedy, strict=True)]
+            results |= _mean("strict_match", strict)
+        results |= {"predictions": [row["prediction"] for row in rows], **reply_metrics(self.tokenizer, greedy)}
+        if self.samples:
+            temperature = self.settings.temperature or 1.0  # at 0, all samples would be equal
+            shares_right = []
+            for index, group in enumerate(self._ask(name, items, temperature, self.samples)):
+                rows += [_describe(items, index, sample, reply) for sample, reply in enumerate(group)]
+                shares_right.append(fmean(row["correct"] for row in rows[-self.samples :]))
+            results |= _mean("pass_at_1", shares_right)
+            results |= _mean(f"pass_at_{self.samples}", [share > 0 for share in shares_right])
+        return results | {"chat": bool(self.chat), "max_new_tokens": self.settings.max_new_tokens, "replies": rows}
+
+    def _ask(self, name: str, items: list[QuestionItem], temperature: float, samples: int) -> list[list[Reply]]:
+        stop = list(self.settings.stop)
+        if not self.chat:  # a base model would go on for ever
+            stop.append("Question:" if items[0].is_gsm8k else "\n")
+        changes = {"stop": stop, "temperature": temperature, "seed": self.settings.seed or 0}
+        settings = self.settings.model_copy(update=changes)
+        ask = partial(complete, self.model, self.tokenizer, settings=settings, samples=samples, progress=name)
+        seq_len = self.model.config.seq_len
+        return self._share(ask, [encode_question(item, self.tokenizer, self.chat, seq_len) for item in items])
+
+    def _share(self, function: Callable[[list[Any]], list[Any]], inputs: list[Any]) -> list[Any]:
+        """Return `function(inputs)`, of which each rank computes a part."""
+        size = self.world.size
+        with _in_lockstep(self.model, self.world):
+            mine = function(inputs[self.world.rank :: size])
+        parts = self.world.all_gather(mine)
+        return [parts[index % size][index // size] for index in range(len(inputs))]
 
 
-def item_requests(tokenizer: Tokenizer, item: Item, seq_len: int) -> list[Request]:
-    """A request for each choice."""
-    if item.delimiter == " ":
-        return [make_request(tokenizer, item.context, choice, seq_len) for choice in item.choices]
-    # A token may span the context's end and a choice's start. So all choices are scored from where any differs.
-    texts = [item.context, *(item.context + item.delimiter + choice for choice in item.choices)]
-    context, *encoded = ([tokenizer.bos_id, *tokenizer.encode(text)] for text in texts)
-    shared = len(os.path.commonprefix([context, *encoded]))
-    return [_fit(ids, len(ids) - shared, choice, seq_len) for ids, choice in zip(encoded, item.choices, strict=True)]
+@contextmanager
+def _in_lockstep(model: LanguageModel, world: World) -> Iterator[None]:
+    """Under FSDP, every call of `decode` needs all ranks. So one that has finished goes on calling until all have."""
+    if not any(hasattr(module, "unshard") for module in model.modules()):
+        yield
+        return
+    decode = model.decode
+
+    def announced_decode(*arguments: Any, **keywords: Any) -> torch.Tensor:
+        world.any(True)
+        return decode(*arguments, **keywords)
+
+    model.decode = announced_decode  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        del model.decode
+    while world.any(False)[0]:
+        decode(torch.zeros(1, 1, dtype=torch.long, device=next(model.parameters()).device))
 
 
-def _fit(ids: list[int], choice_length: int, choice: str, seq_len: int) -> Request:
-    if choice_length > seq_len:
-        raise UserError(
-            f"The choice {choice[:40]!r}... has {choice_length} tokens, and the model's context only {seq_len}."
-        )
-    return Request(ids[-seq_len - 1 :], max(choice_length, 1))
+def _describe(items: list[QuestionItem], index: int, sample: int | None, reply: Reply) -> dict[str, Any]:
+    return {"index": index, "sample": sample, "row": items[index].row, **grade(items[index], reply), **reply.to_json()}
 
 
-def score_requests(
-    model: LanguageModel, requests: Sequence[Request], batch_tokens: int, name: str
-) -> list[tuple[float, bool]]:
-    """Each choice's log-likelihood, and whether greedy decoding gives it."""
-    results = [(0.0, False)] * len(requests)
-    waiting = sorted(range(len(requests)), key=lambda index: -len(requests[index].ids))  # for little padding
-    with progress_bar(name, len(requests), "choices") as bar:
-        while waiting:
-            count = max(1, batch_tokens // len(requests[waiting[0]].ids))
-            taken, waiting = waiting[:count], waiting[count:]
-            batch = [requests[index] for index in taken]
-            sequences = pad_sequence([torch.tensor(request.ids) for request in batch], batch_first=True)
-            sequences = sequences.to(next(model.parameters()).device)  # (batch, time)
-            spans = [range(len(ids) - choice_length, len(ids)) for ids, choice_length in batch]  # of the choices
-            row = torch.tensor([number for number, span in enumerate(spans) for _ in span])
-            column = torch.tensor([place for span in spans for place in span])
-            logits = model.project(model.decode(sequences[:, :-1])[row, column - 1]).float()
-            targets, lengths = sequences[row, column], list(map(len, spans))
-            losses = torch.nn.functional.cross_entropy(logits, targets, reduction="none").cpu().split(lengths)
-            hits = (logits.argmax(dim=1) == targets).cpu().split(lengths)
-            for index, loss, hit in zip(taken, losses, hits, strict=True):
-                results[index] = (-loss.sum().item(), bool(hit.all()))
-            bar.update(len(taken))
-    return results
+def _mean(name: str, values: Sequence[float]) -> dict[str, Any]:
+    return {name: fmean(values), f"{name}_standard_error": _standard_error(values)}
 
 
-def score(model: LanguageModel, tokenizer: Tokenizer, texts: Sequence[str]) -> list[float]:
-    """Each text's log-probability in nats, after the start token. A long text is scored one context at a time."""
-    texts, seq_len = require_list(texts, "texts"), model.config.seq_len
-    owners, requests, totals = [], [], [0.0] * len(texts)
-    for index, text in enumerate(texts):
-        ids = [tokenizer.bos_id, *tokenizer.encode(str(repair(text)))]
-        for start in range(0, len(ids) - 1, seq_len):
-            window = ids[start : start + seq_len + 1]
-            owners.append(index)
-            requests.append(Request(window, len(window) - 1))
-    with evaluating(model, Precision(next(model.parameters()).device)):
-        for index, (log_prob, _) in zip(owners, score_requests(model, requests, BATCH_TOKENS, "texts"), strict=True):
-            totals[index] += log_prob
-    return totals
-
-
-def score_task(
-    model: LanguageModel,
-    tokenizer: Tokenizer,
-    items: Sequence[Any],
-    batch_tokens: int,
-    name: str = "",
-    settings: GenerationConfig | None = None,
-    chat: bool = True,
-    samples: int | None = None,
-) -> dict[str, Any]:
-    """A task's accuracies. Call it inside `evaluating`. The last three arguments are for `score_answers`.
-
-    `predictions` holds each item's chosen index, or -1 for a missed single choice.
-    """
-    items = require_list(items, "items")
-    if isinstance(items[0], Question):
-        return score_answers(model, tokenizer, items, settings or GenerationConfig(), chat, samples, name)
-    requests = [request for item in items for request in item_requests(tokenizer, item, model.config.seq_len)]
-    results = iter(score_requests(model, requests, batch_tokens, name))
-    predictions, normalised = [], []
-    for item in items:
-        likelihoods, greedy = zip(*(next(results) for _ in item.choices), strict=True)
-        if len(item.choices) == 1:
-            predictions.append(0 if greedy[0] else -1)
-            normalised.append(predictions[-1])
-        else:
-            predictions.append(int(np.argmax(likelihoods)))
-            normalised.append(int(np.argmax(np.divide(likelihoods, [len(choice) or 1 for choice in item.choices]))))
-    metrics: dict[str, Any] = {"items": len(items)}
-    for prefix, chosen in (("", predictions), ("normalized_", normalised)):
-        is_right = [choice == item.answer for choice, item in zip(chosen, items, strict=True)]
-        metrics[f"{prefix}accuracy"] = sum(is_right) / len(items)
-        metrics[f"{prefix}standard_error"] = standard_error(is_right)
-        metrics[f"{prefix}predictions"] = chosen
-    return metrics
+def _standard_error(values: Sequence[float]) -> float:
+    return stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 0.0

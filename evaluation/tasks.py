@@ -1,179 +1,141 @@
-"""Task items, from the Hub or from files. The prompts are those of lm-evaluation-harness, so scores compare."""
+"""Loading tasks from the Hub or from files. The built-in prompts are lm-evaluation-harness's, so scores compare."""
 
 import re
-import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from config import SourceConfig, UserError, require_list
-from data.readers import BadRecord, ReadOptions, Source, open_file
-from data.readers.finding import find_files
-from data.readers.hub import HubDataset, open_subsets
-from data.records import find_key, optional_field, repair, require_object, require_text, text_field
-from evaluation.answers import Question, read_question
-from generation.files import located_records
-from generation.prompts import PROMPT_COLUMNS
+from data import BadRecord, find_files, read_rows
+from evaluation.answers import QuestionItem
+from evaluation.core import Core, load_core
+from evaluation.items import Item, own_delimiter, read_item, to_items, with_examples
+from generation.conversations import FieldNames, Row, read_question
 
-Record = Mapping[str, Any]
-COLUMNS = (
-    *("question", "text", "query", "context", "choices", "gold", "answer", "label", "answerKey"),
-    *("goal", "sol1", "sol2", "activity_label", "ctx_a", "ctx_b", "endings", "sentence_good", "sentence_bad"),
-    *("delimiter", *PROMPT_COLUMNS),
-)
-CONTEXT_FIELDS = ("query", "question", "context")
-UNSPACED_SCRIPT = re.compile("CJK|IDEOGRAPHIC|HIRAGANA|KATAKANA|THAI|LAO |KHMER|MYANMAR|TIBETAN")  # in Unicode's names
+Task = Core | list[Any]  # a list holds either `Item`s or `QuestionItem`s
+COLUMNS = ("text", "query", "choices", "gold", "label", "continuation", "goal", "ctx_a", "sentence_good")
 
 
-class Item(NamedTuple):
-    """One question of a task."""
-
-    context: str
-    choices: list[str]  # a single one must be the greedy continuation
-    answer: int
-    delimiter: str = " "  # between the context and a choice
+def _own(row: Row) -> Item | QuestionItem:
+    item = read_item(row)
+    if item is None:
+        return QuestionItem(*read_question(row.record, row.names))
+    return item._replace(delimiter=own_delimiter(row, item))
 
 
-def _make_item(context: str, choices: Any, answer: Any) -> Item:
-    """`answer` is an index from 0, the text of a choice, or a letter."""
-    if not isinstance(choices, list) or len(choices) < 2 or not all(isinstance(choice, str) for choice in choices):
-        raise BadRecord("choices must be a list of two or more strings")
-    options: list[Any] = [list(range(len(choices))), choices, list(map(str, range(len(choices)))), list("ABCDEFGHIJ")]
-    index = next((names.index(answer) for names in options if answer in names[: len(choices)]), None)
-    if index is None:
-        raise BadRecord(f"the answer {answer!r} is not an index from 0, a letter or the text of one of the choices")
-    return Item(context, choices, index)
+def _gsm8k(row: Row) -> QuestionItem:
+    return QuestionItem(*read_question(row.record, row.names), is_gsm8k=True)
 
 
-def _multiple_choice(record: Record) -> Item:
-    contexts = [record[name] for key in CONTEXT_FIELDS if (name := find_key(record, key))]
-    if all(context is None for context in contexts):
-        raise BadRecord(f"query, question and context are all missing or null. The fields are {list(record)}")
-    context = optional_field(record, *CONTEXT_FIELDS)
-    choices, answer = optional_field(record, "choices"), optional_field(record, "gold", "answer", "label")
-    if optional_field(record, "gold") is None and isinstance(answer, int | float) and isinstance(choices, list):
-        answer = _number_or_choice(answer, choices)
-    return _make_item(require_text("" if context is None else context, "question"), choices, answer)
+def _lambada(row: Row) -> Item:
+    context, _, last_word = _field(row, "text").rpartition(" ")
+    return Item([context], [last_word])
 
 
-def _number_or_choice(answer: float, choices: list[Any]) -> Any:
-    """A number is an index, unless it is also the text of a choice."""
-    spelling = str(answer).lower().removesuffix(".0")
-    same = [index for index, choice in enumerate(choices) if str(choice).strip().lower() == spelling]
-    if not same or answer in same:
-        return answer
-    if answer in range(len(choices)):
-        raise BadRecord(
-            f"the answer {spelling} could be the choice {choices[same[0]]!r}, or the index of the choice "
-            f"{choices[int(answer)]!r}. For the first, put it in quotes. For an index, name the field 'gold'"
-        )
-    return same[0]
-
-
-def _own(record: Record) -> Item | Question:
-    if optional_field(record, "choices") is None:
-        if name := find_key(record, "options"):  # the question alone would be asked
-            raise BadRecord(f"the row has {name!r}, but no 'choices'. Rename that field, or put it into the question")
-        return read_question(record)
-    item, name = _multiple_choice(record), find_key(record, "delimiter")
-    if name and record[name] is not None:
-        return item._replace(delimiter=require_text(record[name], name))
-    letters = [each for each in item.context if each.isalpha()] or [each for each in item.choices[0] if each.isalpha()]
-    return item._replace(delimiter="" if letters and UNSPACED_SCRIPT.search(unicodedata.name(letters[-1], "")) else " ")
-
-
-def _gsm8k(record: Record) -> Question:
-    return read_question(record)._replace(is_gsm8k=True)
-
-
-def _lambada(record: Record) -> Item:
-    context, _, last_word = text_field(record, "text").rpartition(" ")
-    return Item(context, [last_word], 0)
-
-
-def _hellaswag(record: Record) -> Item:
+def _hellaswag(row: Row) -> Item | None:
     def clean(text: str) -> str:  # of WikiHow's markup
         return re.sub(r"\[.*?\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
 
-    if "endings" not in record:
-        return _multiple_choice(record)
-    context = f"{record['activity_label']}: {record['ctx_a']} {record['ctx_b'].capitalize()}"
-    return _make_item(clean(context), [clean(ending) for ending in record["endings"]], int(record["label"]))
+    if not row.find("endings"):
+        return read_item(row)
+    context = f"{row.text('activity_label')}: {_field(row, 'ctx_a')} {row.text('ctx_b').capitalize()}"
+    return Item([clean(context)], list(map(clean, row.record["endings"])), int(row.record["label"]))
 
 
-def _piqa(record: Record) -> Item:
-    if "label" not in record:
+def _piqa(row: Row) -> Item:
+    if not row.find("label"):
         raise BadRecord("there is no label, and no file NAME-labels.lst beside NAME.jsonl")
-    choices = [text_field(record, "sol1"), text_field(record, "sol2")]
-    return _make_item(f"Question: {text_field(record, 'goal')}\nAnswer:", choices, int(record["label"]))
+    choices = [_field(row, "sol1"), _field(row, "sol2")]
+    return Item([f"Question: {_field(row, 'goal')}\nAnswer:"], choices, int(row.take(row.find("label"))))
 
 
-def _arc_easy(record: Record) -> Item:
-    answer = record["choices"]["label"].index(record["answerKey"])
-    return _make_item(f"Question: {text_field(record, 'question')}\nAnswer:", record["choices"]["text"], answer)
+def _arc_easy(row: Row) -> Item | None:
+    item = read_item(row)
+    return item and item._replace(contexts=[f"Question: {item.contexts[0]}\nAnswer:"])
 
 
-def _blimp(record: Record) -> Item:
-    return Item("", [text_field(record, "sentence_good"), text_field(record, "sentence_bad")], 0)
+def _blimp(row: Row) -> Item:
+    return Item([""], [_field(row, "sentence_good"), _field(row, "sentence_bad")])
 
 
-# How to read a record, and the Hub data set, subset and split. BLiMP is all of its subsets.
-TASKS: dict[str, tuple[Callable[[Record], Item | Question], str, str | None, str]] = {
-    "lambada": (_lambada, "EleutherAI/lambada_openai", "default", "test"),
-    "hellaswag": (_hellaswag, "Rowan/hellaswag", None, "validation"),
-    "piqa": (_piqa, "baber/piqa", None, "validation"),
-    "arc_easy": (_arc_easy, "allenai/ai2_arc", "ARC-Easy", "test"),
-    "blimp": (_blimp, "nyu-mll/blimp", None, "train"),
-    "gsm8k": (_gsm8k, "openai/gsm8k", "main", "test"),
+def _field(row: Row, name: str) -> str:
+    if not row.find(name):
+        raise row.error(f"the row has no {name!r}")
+    return row.text(name)
+
+
+# How a row is read, and the data set on the Hub. BLiMP is all of its subsets.
+BUILT_IN: dict[str, tuple[Callable[[Row], Any], SourceConfig]] = {
+    "lambada": (_lambada, SourceConfig(path="hf:EleutherAI/lambada_openai", subset="default", split="test")),
+    "hellaswag": (_hellaswag, SourceConfig(path="hf:Rowan/hellaswag", split="validation")),
+    "piqa": (_piqa, SourceConfig(path="hf:baber/piqa", split="validation")),
+    "arc_easy": (_arc_easy, SourceConfig(path="hf:allenai/ai2_arc", subset="ARC-Easy", split="test")),
+    "blimp": (_blimp, SourceConfig(path="hf:nyu-mll/blimp", split="train")),
+    "gsm8k": (_gsm8k, SourceConfig(path="hf:openai/gsm8k", subset="main", split="test")),
 }
 
 
-def load_tasks(specifications: Iterable[str], limit: int | None) -> dict[str, list[Item | Question]]:
-    """Each is `NAME` or `NAME=FILE`. `limit` applies to each file or subset."""
-    tasks: dict[str, list[Item | Question]] = {}
+def load_tasks(
+    specifications: Iterable[str], limit: int | None, names: FieldNames | None = None, shots: int = 0
+) -> dict[str, Task]:
+    """Load each `NAME` or `NAME=FILE`. The `limit` and the `shots` examples are taken within each file or subset."""
+    tasks: dict[str, Task] = {}
     for specification in require_list(specifications, "tasks"):
         name, _, path = specification.partition("=")
         known = name.lower().replace("-", "_").removesuffix("_openai")
         if name in tasks:
             raise UserError(f"The task {name} is given twice. For several files, name a folder or a glob.")
-        if not path and known not in TASKS:
-            raise UserError(f"Unknown task {name!r}. Choose from {', '.join(TASKS)}, or give your own as NAME=FILE.")
-        if path:
-            sources = [open_file(file, ReadOptions("line", COLUMNS)) for file in find_files(path)]
-        else:
-            sources = _hub_sources(known)
-        to_item = TASKS[known][0] if known in TASKS else _own
-        tasks[name] = [item for source in sources for item in islice(_read_items(source, to_item), limit)]
-        if not tasks[name]:
-            raise UserError(f"The task {specification} has no items.")
-        questions = [item for item in tasks[name] if isinstance(item, Question)]
-        if 0 < len(questions) < len(tasks[name]):
-            raise UserError(f"{questions[0].locate()}: this row has no choices, but others do. Give each kind a task.")
+        if known == "core" and not Path(path).expanduser().is_file():
+            tasks[name] = load_core(path, limit)
+            continue
+        read = BUILT_IN[known][0] if known in BUILT_IN else _own
+        field_names = names if names and read is _own else FieldNames()
+        items: list[Any] = []
+        for source in _sources(known, path):
+            rows = list(islice(read_rows(source, [*COLUMNS, *field_names.columns()]), None if path or shots else limit))
+            names_in_file = _names_in(rows, field_names)
+            rows = _with_labels(rows, source)[: None if shots else limit]
+            found = to_items(rows, read, names_in_file)
+            questions = questions_in(items + found)
+            if 0 < len(questions) < len(items + found):
+                raise UserError(f"{questions[0].location}: this row has no choices, but others do. Make two tasks.")
+            items += with_examples(found, shots, limit, source if path else name)
+        tasks[name] = items
     return tasks
 
 
-def _hub_sources(task: str) -> list[Source]:
-    _, repository, subset, split = TASKS[task]
-    if task == "blimp":
-        return open_subsets(repository, split)
-    path = f"hf:{repository}"
-    return [HubDataset(path, SourceConfig(path=path, subset=subset, split=split))]
+def questions_in(task: Task) -> list[QuestionItem]:
+    """Return the items that are scored by generating."""
+    return [item for item in task if isinstance(item, QuestionItem)]
 
 
-def _read_items(source: Source, to_item: Callable[[Record], Item | Question]) -> Iterator[Item | Question]:
-    labels_file = Path(source.name.removesuffix(".jsonl") + "-labels.lst")  # as PIQA is published
-    labels = iter(labels_file.read_text("utf-8-sig").split() if labels_file.is_file() else [])
-    for record, locate in located_records(source):
-        try:
-            label = next(labels, None)
-            item = to_item({**require_object(record), **({} if label is None else {"label": label})})
-        except BadRecord as problem:
-            raise UserError(f"{locate()}: {problem}.") from None
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise UserError(f"{locate()}: not in this task's layout ({error!r}).") from None
-        if isinstance(item, Question):
-            yield item._replace(locate=locate)
-        else:
-            context, delimiter, *choices = (str(repair(text)) for text in (item.context, item.delimiter, *item.choices))
-            yield Item(context, choices, item.answer, delimiter)
+def _sources(name: str, path: str) -> list[Any]:
+    if path:
+        return [str(file) for file in find_files(path)]
+    if name not in BUILT_IN:
+        raise UserError(f"Unknown task {name!r}. Choose from core, {', '.join(BUILT_IN)}, or give NAME=FILE.")
+    if name == "blimp":
+        from data.hub import subsets_of
+
+        return subsets_of("nyu-mll/blimp", "train")
+    return [BUILT_IN[name][1]]
+
+
+def _with_labels(rows: list[tuple[str, Any]], source: Any) -> list[tuple[str, Any]]:
+    """Add the labels in NAME-labels.lst to the rows of NAME.jsonl, which is how PIQA is published."""
+    file = Path(source.removesuffix(".jsonl") + "-labels.lst") if isinstance(source, str) else None
+    if not (file and file.is_file()):
+        return rows
+    labels = file.read_text("utf-8-sig").split()
+    if len(labels) < len(rows):
+        raise UserError(f"{file} has {len(labels)} labels for {len(rows)} rows.")
+    return [(location, {**record, "label": label}) for (location, record), label in zip(rows, labels, strict=False)]
+
+
+def _names_in(rows: list[tuple[str, Any]], names: FieldNames) -> FieldNames:
+    """Keep the named fields that these rows have, since a run's settings may name those of its training data."""
+    fields = {key.strip().casefold() for _, record in rows if isinstance(record, dict) for key in record}
+    if not fields.issuperset(name.casefold() for name in names.question):
+        names = names._replace(question=())
+    return names if str(names.answer).casefold() in fields else names._replace(answer=None)

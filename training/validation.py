@@ -10,7 +10,7 @@ from torch import nn
 from data import Corpus, OrderedBatches
 from launch.world import World
 from model import IGNORED, Precision
-from model.interface import without_dropout
+from model.interface import evaluating
 from tokenizer import Tokenizer
 
 MOST_LOST = 0.001  # of the text. A tokenizer that loses more has an easier task, so its bits per byte would mislead.
@@ -34,12 +34,12 @@ def validate(
     by_corpus = {}
     for corpus in corpora:
         batches = OrderedBatches(corpus, tokenizer, (batch_size * world.size, seq_len), limit)
-        with without_dropout(objective), torch.no_grad(), precision.autocast():
+        with evaluating(objective, precision):
             sums = _sum_losses(objective, batches, precision.device, world)
         totals.update(sums)
         if corpus.name:
             by_corpus |= _metrics(sums, f"validation/{corpus.name}")
-    return _metrics(totals, "validation") | by_corpus
+    return _metrics(totals, "validation") | by_corpus if corpora else {}
 
 
 def _sum_losses(objective: nn.Module, batches: OrderedBatches, device: torch.device, world: World) -> dict[str, float]:

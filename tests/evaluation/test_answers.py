@@ -7,17 +7,59 @@ from fixtures import ROOT, lively_model, series, write_jsonl
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from config import UserError
-from evaluation import compare_models, evaluate_model, format_comparison, load_tasks, score_task
-from evaluation.answers import extract_gsm8k, normalise
+from config import GenerationConfig, UserError
+from evaluation import compare_models, evaluate_model
+from evaluation.answers import QuestionItem, encode_question, extract_gsm8k, grade, is_right, last_number
+from evaluation.report import format_comparison
+from evaluation.scoring import Scorer
+from evaluation.tasks import load_tasks
 from generation import Reply
+from interop import export_model
+from tokenizer.chat import Message
 from training import train_model
 
 
 def test_the_rule_for_answers():
     same = [(" The  River. ", "the river"), ("$1,234,567", "1234567"), ("2+2\n#### 4", "4"), ("Cafe\u0301", "café")]
-    different = [("1,5", "15"), ("1.5", "15"), ("-4", "4"), ("It is 4", "4")]
-    assert [normalise(one) == normalise(other) for one, other in same + different] == [True] * 4 + [False] * 4
+    same += [("5", "5.0"), ("$14.00.", "14"), (".5", "0.50"), ("1e-05", "0.00001"), ("\N{MINUS SIGN}4", "-4")]
+    different = [("1,5", "15"), ("1.5", "15"), ("-4", "4"), ("It is 4", "4"), ("10", "1"), ("007", "7"), ("", "0")]
+    different += [("9007199254740993", "9007199254740992")]
+    assert [pair for pair in same + different if is_right(*pair)] == same
+
+
+def test_the_last_number_is_read_whole():
+    replies = {"It costs $14.00.": "14.00", "3 or 3.0 euros": "3.0", "It is 1,250.": "1250", "So -$5": "-5"}
+    replies |= {"10-3": "3", "1,2,3": "3", "It is 3/4": "3/4", "about .5": ".5", "Hm...7": "7", "None.": ""}
+    assert {reply: last_number(reply) for reply in replies} == replies
+
+
+@pytest.mark.parametrize("is_gsm8k", [False, True])
+def test_a_reply_that_was_cut_off_is_never_right(is_gsm8k):
+    item = QuestionItem([], "1", {}, is_gsm8k=is_gsm8k)
+    assert [grade(item, Reply(answer="1", cut_off=cut_off))["correct"] for cut_off in (False, True)] == [True, False]
+
+
+def test_examples_come_before_a_question(tokenizer):
+    system = Message("system", "s")
+    first, second = (QuestionItem([system, Message("user", f"q{n}")], f"a{n}", {}) for n in (1, 2))
+    item = second.after([first])
+    assert item.turns == [system, Message("user", "q1"), Message("assistant", "a1"), Message("user", "q2")]
+    gsm8k = item._replace(turns=item.turns[1:], is_gsm8k=True)
+    texts = [tokenizer.decode(encode_question(each, tokenizer, None, 99).ids[1:]) for each in (item, gsm8k)]
+    assert texts == ["s\n\nq1\na1\n\nq2", "Question: q1\nAnswer: a1\n\nQuestion: q2\nAnswer:"]
+
+
+def test_a_base_model_answers_on_the_next_line_and_so_does_its_export(configure, tmp_path):
+    answers = {"The miller?": "5", "A heron?": "7"}
+    texts = write_jsonl(tmp_path / "texts.jsonl", [f"{q}\n{answer}\nNobody." for q, answer in answers.items()] * 20)
+    train_model(config := configure(data__train=texts, data__validation=texts, training__max_steps=60))
+    export_model(config.run_dir, "transformers", str(tmp_path / "export"))
+    (tmp_path / "a.csv").write_text("problem,answer\n" + "".join(f"{q},{answer}.0\n" for q, answer in answers.items()))
+    models, tasks = [config.run_dir, str(tmp_path / "export")], [f"mine={tmp_path / 'a.csv'}"]
+    with pytest.raises(UserError, match="a.csv, line 2: .*data.question_key"):
+        compare_models(models, tasks=tasks)
+    results = compare_models(models, tasks=tasks, overrides=["data.question_key=problem"])
+    assert [each["tasks"]["mine"]["exact_match"] for each in results.values()] == [1, 1]
 
 
 @given(st.lists(st.sampled_from(["#### ", "1", "200", ",", ".", "$", "-", " so ", "\n"]), max_size=9).map("".join))
@@ -30,7 +72,7 @@ def test_gsm8k_answers_are_found_as_by_the_harness(text):
         expected = "".join(found)
         for ignored in (",", r"\$", "(?s).*#### ", r"\.$"):
             expected = re.sub(ignored, "", expected)
-        assert normalise(extract_gsm8k(text, strict)) == expected
+        assert extract_gsm8k(text, strict) == expected
 
 
 def test_pass_at_k_and_the_standard_errors(tokenizer, tmp_path, monkeypatch):
@@ -38,9 +80,11 @@ def test_pass_at_k_and_the_standard_errors(tokenizer, tmp_path, monkeypatch):
         answers = ["yy", "yn", "nn", "nn"] if settings.temperature else "yyyn"
         return [[Reply(answer=answer, cut_off=answer == "n") for answer in group] for group in answers]
 
-    monkeypatch.setattr("evaluation.answers.complete", complete)
+    monkeypatch.setattr("evaluation.scoring.complete", complete)
     path = write_jsonl(tmp_path / "a.jsonl", [{"question": "q", "answer": "Y."}] * 4)
-    scores = score_task(lively_model(), tokenizer, load_tasks([f"a={path}"], None)["a"], 100, samples=2)
+    scores = Scorer(lively_model(), tokenizer, GenerationConfig(), samples=2).score(
+        "a", load_tasks([f"a={path}"], None)["a"]
+    )
     expected = {"exact_match": 0.75, "exact_match_standard_error": 0.25, "cut_off_fraction": 0.25, "pass_at_1": 0.375}
     expected |= {"pass_at_2": 0.5, "pass_at_2_standard_error": (0.25 / 3) ** 0.5}
     assert {key: scores[key] for key in expected} == pytest.approx(expected)
@@ -77,8 +121,8 @@ def test_a_chat_model_is_scored_on_what_follows_its_thought(configure, trained_r
     [
         ({"question": "q"}, "'answer' must be a text or a number"),
         ({"question": "q", "answer": ["a"]}, "'answer' must be a text or a number"),
-        ({"question": None, "answer": "a"}, "has no question"),
-        ({"question": "q", "options": ["a", "b"], "answer": "A"}, "no 'choices'"),
+        ({"question": None, "answer": "a"}, "has no prompt"),
+        ({"question": "q", "story": "Mira owns a red kite.", "answer": "a"}, "'story' holds text"),
         ({"question": "z" * 40, "answer": "a"}, "no room for a reply"),
     ],
 )

@@ -1,6 +1,8 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
-from fixtures import as_stored, lively_model, prose
+from fixtures import prose
 
 from config import TokenizerConfig, UserError
 from evaluation import compare_models
@@ -9,7 +11,7 @@ from tokenizer import train_tokenizer
 
 
 def test_what_would_be_another_text_for_each_tokenizer_is_refused(trained_run, tmp_path, monkeypatch):
-    other = as_stored(lively_model(), train_tokenizer(prose(20), TokenizerConfig(vocab_size=280)))
+    other = replace(open_model(trained_run), tokenizer=train_tokenizer(prose(20), TokenizerConfig(vocab_size=280)))
     models = {"run": open_model(trained_run), "same": open_model(trained_run), "other": other}
     monkeypatch.setattr("evaluation.command.open_model", models.get)
     np.arange(11, 200, dtype=np.uint16).tofile(ids := tmp_path / "val.bin")
