@@ -1,12 +1,14 @@
 """One contestant of the speed benchmark. It trains for as many steps as it is told on standard input, and reports."""
 
 import json
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from itertools import cycle, islice
-from typing import Any
+from statistics import harmonic_mean
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,56 +17,62 @@ from torch import Tensor, nn
 from benchmarks.peers import Nanochat, NanochatRecipe, qwen3
 from benchmarks.setting import peak_memory
 from config import Config, get_config
-from data import Batch, BatchStream
-from launch import World, make_plan
-from model import GPT, Precision, choose_precision
-from model.costs import count_costs
-from model.variants import build_skeleton
+from data import Batch
+from launch import Plan, World, make_plan
+from launch.data import open_batches
+from model import GPT
 from training import Trainer
 from training.memory import keep_freed_memory
 
 Steps = Iterator[Any]  # each step's loss, read only at the end of a round
 
 
-def firstlight(config: Config, inner_seconds: list[float]) -> Steps:
-    """The real trainer, with its data path and its logs. Notes the time in forward, backward and the optimizer."""
-    trainer = Trainer(config)
+class Stage(NamedTuple):
+    """A part of a run whose steps all cost the same."""
 
-    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*arguments: Any) -> Any:
-            start = time.perf_counter()
-            values = function(*arguments)
-            inner_seconds[0] += time.perf_counter() - start
-            return values
-
-        return call
-
-    for name in ("forward_backward", "update"):
-        setattr(trainer.train_step, name, timed(getattr(trainer.train_step, name)))
-    return (metrics.entries["train/loss"] for metrics in trainer.steps())
+    share: float  # of the run's tokens
+    batch_tokens: int
+    steps: Steps
 
 
-def ready_batches(config: Config, precision: Precision) -> tuple[list[Batch], int]:
-    """A few batches on the device, so that data costs a baseline nothing, and the size of the vocabulary."""
-    plan = make_plan(config, World(), write=False)
-    shape = (config.training.batch_size, config.model.seq_len)
-    with closing(BatchStream(plan.splits.train, plan.tokenizer, shape, config.seed)) as stream:
-        return [batch.to(precision.device) for batch, _ in islice(stream, 8)], plan.description.vocab_size
+def firstlight(trainer: Trainer) -> list[Stage]:
+    """The real trainer's steps with their data path, in each stage of its run."""
+    length = trainer.plan.length
+    trainer.train_step.warm_up()
+
+    def steps_from(first_step: int) -> Steps:
+        with closing(trainer.method.batches(trainer.plan.cursors, first_step - 1)) as batches:
+            for step, (batch, _) in enumerate(batches, start=first_step):
+                losses = trainer.method.forward_backward(batch, step)
+                trainer.method.update(0.1, 1.0)
+                yield losses["train/loss"]
+
+    return [
+        Stage(tokens / length.tokens, stage.batch_size * length.sequence_tokens, steps_from(stage.first_step))
+        for stage, tokens in zip(length.stages, length.stage_tokens(length.steps), strict=True)
+    ]
 
 
-def nanochat(config: Config, precision: Precision, checkout: str) -> Steps:
+def ready_batches(plan: Plan) -> list[Batch]:
+    """A few batches on the device, so that data costs a baseline nothing."""
+    with closing(open_batches(plan, World(), plan.cursors, 0)) as stream:
+        return [batch.to(plan.precision.device) for batch, _ in islice(stream, 8)]
+
+
+def nanochat(plan: Plan, checkout: str) -> Steps:
     """nanochat's compiled model and its optimizer, with our allocator settings."""
-    batches, vocab_size = ready_batches(config, precision)
+    batches = ready_batches(plan)
     keep_freed_memory()
-    peer = Nanochat(config, vocab_size, checkout, NanochatRecipe())
+    peer = Nanochat(plan.config, plan.description.vocab_size, checkout, NanochatRecipe())
     return (peer.train_step(batch.tokens, batch.targets, step) for step, batch in enumerate(cycle(batches)))
 
 
-def baseline(name: str, config: Config, precision: Precision) -> Steps:
+def baseline(name: str, plan: Plan) -> Steps:
     """transformers' model or ours, in a plain loop with AdamW."""
-    training = config.training
-    batches, vocab_size = ready_batches(config, precision)
-    model, loss_of = (plain_model if name == "plain loop" else stock_model)(config, vocab_size)
+    training = plan.config.training
+    precision = plan.precision
+    batches = ready_batches(plan)
+    model, loss_of = (plain_model if name == "plain loop" else stock_model)(plan.config, plan.description.vocab_size)
     model.to(precision.device).train()
     if "compiled" in name:
         model.compile()
@@ -103,25 +111,38 @@ def plain_model(config: Config, vocab_size: int) -> tuple[nn.Module, Callable[[T
     )
 
 
+def measure(stages: list[Stage], count: int) -> dict[str, Any]:
+    """Take about `count` steps, some in each stage. The speed is that of a whole run."""
+    speeds = []
+    for stage in stages:
+        steps = math.ceil(count * stage.share)
+        start = time.perf_counter()
+        *_, last_loss = islice(stage.steps, steps)
+        loss = float(last_loss)  # which waits for the device
+        speeds.append(steps * stage.batch_tokens / (time.perf_counter() - start))
+    shares = [stage.share for stage in stages]
+    return {"speed": harmonic_mean(speeds, shares), "stage_speeds": speeds, "stage_shares": shares, "loss": loss}
+
+
 def main() -> None:
     """Train for as many steps as each line of standard input says, and report."""
-    name, config = sys.argv[1], get_config(json.loads(sys.argv[2]))
-    precision, inner_seconds = choose_precision(config.runtime), [0.0]
+    name = sys.argv[1]
+    config = get_config(json.loads(sys.argv[2]))
+    start = time.perf_counter()
     if name.startswith("Firstlight"):
-        steps = firstlight(config, inner_seconds)
-    elif name == "nanochat":
-        steps = nanochat(config, precision, checkout=sys.argv[3])
+        trainer = Trainer(config)
+        plan = trainer.plan
+        stages = firstlight(trainer)
+        flops = plan.flops_per_token()
     else:
-        steps = baseline(name, config, precision)
-    flops = count_costs(build_skeleton(config.model, config.tokenizer.vocab_size), config.model.seq_len).flops_per_token
+        plan = make_plan(config, World())
+        steps = nanochat(plan, checkout=sys.argv[3]) if name == "nanochat" else baseline(name, plan)
+        stages = [Stage(1.0, config.batch_tokens, steps)]
+        flops = plan.costs.flops_per_token
     for line in sys.stdin:
-        start, inner_seconds[0] = time.perf_counter(), 0.0
-        *_, loss = islice(steps, int(line))
-        loss, seconds = float(loss), time.perf_counter() - start
-        speed = int(line) * config.training.batch_size * config.model.seq_len / seconds
-        report = {"seconds": seconds, "speed": speed, "loss": loss, "memory": peak_memory(precision.device)}
-        report["outside"] = 1 - inner_seconds[0] / seconds
-        print(json.dumps(report | {"flops": speed * flops}), flush=True)
+        report = measure(stages, int(line))
+        report |= {"flops": report["speed"] * flops, "memory": peak_memory(plan.precision.device)}
+        print(json.dumps(report | {"seconds": time.perf_counter() - start}), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,215 +1,120 @@
-"""Learning per token and per second: the races, the ablations, and checks of the rule for the learning rates.
+"""Learning per token and per second. `train` runs the races, and `clock` turns their tokens into seconds.
 
-Runs are kept under --out, so the same command again trains nothing.
+Results are kept under --out, so the same command again trains nothing.
 """
 
 import argparse
 import json
+import re
 from dataclasses import asdict, replace
 from pathlib import Path
-from statistics import mean
-from typing import Any, get_args
+from typing import Any
 
 import torch
 
 from benchmarks import race_clock
 from benchmarks.peer_race import train_peer
 from benchmarks.peers import Nanochat, NanochatRecipe, Peer, Transformers, nanochat_commit, nanochat_dtype
+from benchmarks.race_clock import Entry
 from benchmarks.setting import corpus_overrides, corpus_parser, hardware, table
 from checkpoint import write_atomically
 from config import Config, UserError, get_config, given_settings
-from config.model import Ingredient
-from experiments.comparison import Result
-from experiments.sweep import run_one
+from experiments.runs import run_one
 from launch import World, make_plan
-from launch.recipe import muon_defaults
 from training.memory import keep_freed_memory
 
-SPEEDRUN = "model.variant=speedrun"
-STEPS = {"short": 244, "long": 977}
-SEEDS = {"short": (23, 24, 25), "long": (23,)}
-VALIDATE_EVERY = {"short": 61, "long": 122}
-PLOTTED = ("standard", "speedrun", "sprint", "nanochat", "transformers")  # other runs are validated only at the end
-# The batch size and the steps of the shortened speedrun, which on the books just reaches nanochat's score in fp32.
-SPRINTS = {"short": (8, 256), "long": (16, 608)}
-# The best of our search in the short race, which docs/benchmarks.md lists.
-NANOCHAT_RECIPE = NanochatRecipe(0.03, 0.225, 0.006, 0.75, weight_decay=0.1, warmup_steps=5)
+STEPS = {"short": 244, "long": 977, "full": 3906}
+# A name such as speedrun-8x200 is a whole run, schedule included, of 200 steps of 8 sequences. These lengths just
+# reach nanochat's final score on the corpora of docs/benchmarks.md.
+ENTRIES = {
+    "short": ["nanochat", "transformers", "standard", "speedrun", "speedrun-8x200"],
+    "long": ["nanochat", "standard", "speedrun", "speedrun-16x420"],
+    "full": ["nanochat", "standard", "speedrun", "speedrun-16x2000"],
+}
+NAME = re.compile(r"nanochat|transformers|(standard|speedrun)(?:-(\d+)x(\d+))?")
+NANOCHAT_RECIPE = NanochatRecipe(0.03, 0.225, 0.006, 0.75, weight_decay=0.1, warmup_steps=5)  # the best that we found
 TRANSFORMERS_LR = 0.003
-ABLATIONS = {
-    "the original Muon": ["optimizer.muon_update=original"],
-    "AdamW in place of Muon": ["optimizer.name=adamw"],
-    "no QK-norm": ["model.qk_norm=false"],
-    "tied head": ["model.tie_embeddings=true"],
-    "constant learning rate": ["optimizer.schedule=constant"],
-    "cosine schedule": ["optimizer.schedule=cosine"],
-    "no weight decay": ["optimizer.weight_decay=0"],
-    "AdamW betas 0.9 and 0.95": ["optimizer.betas=[0.9, 0.95]"],
-    "Muon momentum 0.95": ["optimizer.momentum=0.95"],
-}
 
 
-class Runs:
-    """Runs that share a preset, a corpus and a tokenizer. Each is trained once, and then read from its folder."""
+def entry_config(arguments: argparse.Namespace, length: str, name: str) -> Config:
+    """The settings of one run in the race of this length."""
+    match = NAME.fullmatch(name)
+    if not match:
+        raise UserError(f"{name} is not nanochat, transformers, standard, speedrun, or a name like speedrun-8x200.")
+    variant, batch_size, steps = match.groups()
+    folder = Path(arguments.out, length)
+    overrides = [*corpus_overrides(arguments), f"tokenizer.file={folder / 'tokenizer.json'}"]
+    overrides += [f"run_dir={folder / name}", f"training.max_steps={steps or STEPS[length]}"]
+    overrides += ["training.validate_every=1000", "training.checkpoint_every=1000"]
+    if variant:
+        overrides.append(f"model.variant={variant}")
+    if batch_size:
+        overrides += [f"training.batch_size={batch_size}", f"training.micro_batch_size={batch_size}"]
+    return get_config("race", overrides + arguments.set)
 
-    def __init__(self, arguments: argparse.Namespace) -> None:
-        self.arguments, self.out = arguments, Path(arguments.out)
-        self.shared = [*corpus_overrides(arguments), f"tokenizer.file={self.out}/tokenizer.json"]
 
-    def config(self, length: str, name: str, overrides: list[str], seed: int = 23) -> Config:
-        """The settings of the run `name` in the race of this `length`."""
-        is_plotted = seed == SEEDS[length][0] and name.split()[0] in PLOTTED
-        every = VALIDATE_EVERY[length] if is_plotted else 0
-        race = [f"training.max_steps={STEPS[length]}", f"training.validate_every={every}"]
-        place = [f"run_dir={self.out}/{length}/{name.replace(' ', '-')}/seed-{seed}", f"seed={seed}"]
-        return get_config("race", [*self.shared, *race, *place, *self.arguments.set, *overrides])
+def train(arguments: argparse.Namespace, config: Config, name: str) -> dict[str, Any]:
+    """The tokens and the bits per byte at each validation of a run, which is trained unless its result is there."""
+    file = Path(f"{config.run_dir}.result.json")
+    inputs = {"settings": given_settings(config)}
+    recipe = replace(NANOCHAT_RECIPE, **arguments.nanochat_recipe)
+    if name == "nanochat":
+        commit = nanochat_commit(arguments.nanochat)
+        inputs["nanochat"] = asdict(recipe) | {"commit": commit, "dtype": nanochat_dtype(config)}
+    if file.exists() and json.loads(file.read_text()).get("inputs") == inputs:
+        return json.loads(file.read_text())
 
-    def ours(self, length: str, name: str, overrides: list[str], seed: int = 23) -> Result:
-        """A run of Firstlight, through `train.py`."""
-        return run_one(self.config(length, name, overrides, seed))
-
-    def sprint(self, length: str, seed: int = 23) -> Result:
-        """A whole speedrun, schedule included, that is only long enough for nanochat's final score."""
-        batch_size, steps = self.arguments.sprint or SPRINTS[length]
-        overrides = [f"training.{key}={batch_size}" for key in ("batch_size", "micro_batch_size")]
-        overrides += [SPEEDRUN, f"training.max_steps={steps}"]
-        return self.ours(length, f"sprint {batch_size}x{steps}", overrides, seed)
-
-    def nanochat_recipe(self) -> NanochatRecipe:
-        """Our best, with the changes in --nanochat-recipe."""
-        return replace(NANOCHAT_RECIPE, **self.arguments.nanochat_recipe)
-
-    def peer_file(self, length: str, name: str) -> tuple[Path, dict[str, Any]]:
-        """Where a peer's result is kept, and all that it depends on."""
-        recipe: dict[str, Any] = {"lr": TRANSFORMERS_LR}
+    if name in ("nanochat", "transformers"):
+        plan = make_plan(config, World())
+        keep_freed_memory()
+        torch.manual_seed(config.seed)
+        peer: Peer
         if name == "nanochat":
-            recipe = asdict(self.nanochat_recipe()) | {"commit": nanochat_commit(self.arguments.nanochat)}
-            recipe["dtype"] = nanochat_dtype(self.config(length, name, []))
-        file = self.out / length / name / f"{'-'.join(map(str, recipe.values()))}.json"
-        return file, given_settings(self.config(length, name, []))
-
-    def peer(self, length: str, name: str) -> Result:
-        """A run of nanochat or transformers, in this process."""
-        file, settings = self.peer_file(length, name)
-        if not file.exists() or json.loads(file.read_text())["settings"] != settings:
-            config = self.config(length, name, [])
-            tokenizer = make_plan(config, World()).tokenizer
-            keep_freed_memory()
-            torch.manual_seed(config.seed)
-            peer: Peer
-            if name == "nanochat":
-                peer = Nanochat(config, tokenizer.vocab_size, self.arguments.nanochat, self.nanochat_recipe())
-            else:
-                peer = Transformers(config, tokenizer.vocab_size, TRANSFORMERS_LR)
-            write_atomically(file, json.dumps({"settings": settings, "curve": train_peer(peer, config, tokenizer)}))
-        return Result(**json.loads(file.read_text())["curve"])
-
-    def race(self, length: str) -> dict[str, list[Result]]:
-        """Each trainer's runs, one for each seed."""
-        seeds = SEEDS[length]
-        results = {
-            "standard": [self.ours(length, "standard", [], seed) for seed in seeds],
-            "speedrun": [self.ours(length, "speedrun", [SPEEDRUN], seed) for seed in seeds],
-        }
-        if self.arguments.nanochat:
-            results["nanochat"] = [self.peer(length, "nanochat")]
-            results["speedrun, shortened"] = [self.sprint(length)]
-        if length == "short":
-            results["transformers"] = [self.peer(length, "transformers")]
-        return results
+            peer = Nanochat(config, plan.tokenizer.vocab_size, arguments.nanochat, recipe)
+        else:
+            peer = Transformers(config, plan.tokenizer.vocab_size, TRANSFORMERS_LR)
+        curve: dict[str, Any] = train_peer(peer, plan)
+    else:
+        result = run_one(config)
+        curve = {"tokens": result.tokens, "bits_per_byte": result.bits_per_byte}
+    write_atomically(file, json.dumps(curve | {"inputs": inputs}))
+    return curve
 
 
-def race(runs: Runs, lengths: list[str]) -> str:
-    """The final scores."""
+def run(arguments: argparse.Namespace) -> str:
+    """Train or clock the chosen entries, and return the table."""
+    entries = []
+    for length in arguments.length or ["short"]:
+        for name in arguments.only or ENTRIES[length]:
+            if name != "nanochat" or arguments.nanochat:
+                entries.append(Entry(length, name, entry_config(arguments, length, name)))
+    if arguments.action == "clock":
+        return race_clock.report(entries, arguments.rounds, arguments.nanochat, Path(arguments.out, "race.png"))
     rows = []
-    for length in lengths:
-        for name, results in runs.race(length).items():
-            scores = [result.bits_per_byte[-1] for result in results]
-            each = ", ".join(f"{score:.4f}" for score in scores)
-            rows.append((length, name, f"{results[0].tokens[-1]:,}", f"{mean(scores):.4f}", each))
-    return table(("Race", "Trainer", "Tokens", "Bits per byte", "Seeds"), rows)
-
-
-def clock(runs: Runs, lengths: list[str]) -> str:
-    """The races in seconds, and their plot."""
-    races = {length: runs.race(length) for length in lengths}
-    batch_sizes = {length: (runs.arguments.sprint or SPRINTS[length])[0] for length in lengths}
-    config = runs.config("short", "clock", [])
-    return race_clock.report(config, races, batch_sizes, runs.arguments.nanochat, runs.out / "race.png")
-
-
-def ablate(runs: Runs, lengths: list[str]) -> str:
-    """One change at a time to the standard recipe."""
-    rows = []
-    for length in lengths:
-        default = runs.ours(length, "standard", []).bits_per_byte[-1]
-        for name, overrides in ABLATIONS.items():
-            score = runs.ours(length, name, overrides).bits_per_byte[-1]
-            rows.append((length, name, f"{score:.4f}", f"{score - default:+.4f}"))
-    return table(("Race", "Change", "Bits per byte", "Difference"), rows)
-
-
-def ingredients(runs: Runs, lengths: list[str]) -> str:
-    """The speedrun variant, whole and without each of its additions."""
-    changes = {"speedrun": [SPEEDRUN]}
-    changes |= {f"without {name}": [SPEEDRUN, f'model.leave_out=["{name}"]'] for name in get_args(Ingredient)}
-    scores = {
-        name: [runs.ours(length, name, overrides).bits_per_byte[-1] for length in lengths]
-        for name, overrides in changes.items()
-    }
-    costs = race_clock.costs(runs.config("short", "clock", []), changes)
-    rows = []
-    for name, own in scores.items():
-        cells = [f"{score:.4f} ({score - whole:+.4f})" for score, whole in zip(own, scores["speedrun"], strict=True)]
-        rows.append((name, *cells, *costs[name]))
-    return table(("Model", *(f"The {length} race" for length in lengths), "Parameters", "Memory", "Step time"), rows)
-
-
-def check_learning_rates(runs: Runs, lengths: list[str]) -> str:
-    """The same run with every learning rate halved, and doubled."""
-    rows = []
-    for length in lengths:
-        config = runs.config(length, "standard", [])
-        lr = config.optimizer.lr or muon_defaults(config, config.training.max_steps or 0)["lr"]
-        changes = {"halved": [f"optimizer.lr={lr / 2}"], "standard": [], "doubled": [f"optimizer.lr={lr * 2}"]}
-        scores = [runs.ours(length, name, overrides).bits_per_byte[-1] for name, overrides in changes.items()]
-        rows.append((length, f"{lr:.4f}", *(f"{score:.4f}" for score in scores), f"{1 - min(scores) / scores[1]:.2%}"))
-    return table(("Race", "Learning rate", "Halved", "Default", "Doubled", "Best gain"), rows)
-
-
-EXPERIMENTS = {
-    "race": race,
-    "clock": clock,
-    "ablate": ablate,
-    "ingredients": ingredients,
-    "rates": check_learning_rates,
-}
-
-
-def make_parser() -> argparse.ArgumentParser:
-    """The command line."""
-    parser = corpus_parser(__doc__)
-    parser.add_argument("experiment", nargs="?", choices=EXPERIMENTS, default="race")
-    parser.add_argument("--length", action="append", choices=STEPS, help="default: short. Give it twice for both.")
-    parser.add_argument("--nanochat", metavar="PATH", help="your own checkout of nanochat, to race against")
-    parser.add_argument("--nanochat-recipe", type=json.loads, default={}, help='such as {"matrix_lr": 0.02}')
-    parser.add_argument("--sprint", type=int, nargs=2, metavar=("BATCH", "STEPS"), help="of the shortened speedrun")
-    parser.add_argument("--set", action="append", default=[], help="a setting for all runs")
-    parser.add_argument("--out", default="runs/benchmark-race", help="use another for each corpus and each --set")
-    return parser
+    for entry in entries:
+        curve = train(arguments, entry.config, entry.name)
+        rows.append((entry.length, entry.name, f"{curve['tokens'][-1]:,}", f"{curve['bits_per_byte'][-1]:.4f}"))
+    return table(("Race", "Trainer", "Tokens", "Bits per byte"), rows)
 
 
 def main() -> None:
-    """Run one experiment, and print its table."""
-    parser = make_parser()
+    """Read the command line, and print the table."""
+    parser = corpus_parser(__doc__)
+    parser.add_argument("action", nargs="?", choices=("train", "clock"), default="train")
+    parser.add_argument("--length", action="append", choices=STEPS, help="default: short. Repeat it for several.")
+    parser.add_argument("--only", action="append", metavar="NAME", help="such as nanochat, standard or speedrun-8x200")
+    parser.add_argument("--nanochat", metavar="PATH", help="your own checkout of nanochat, to race against")
+    parser.add_argument("--nanochat-recipe", type=json.loads, default={}, help='such as {"matrix_lr": 0.02}')
+    parser.add_argument("--rounds", type=int, default=21, help="of the clock. Medians of 7 vary by 15%% on a busy CPU.")
+    parser.add_argument("--set", action="append", default=[], help="a setting for all runs, such as seed=24")
+    parser.add_argument("--out", default="runs/benchmark-race", help="use another for other data, code or --set")
     arguments = parser.parse_args()
-    runs, lengths = Runs(arguments), arguments.length or ["short"]
-    try:
-        runs.nanochat_recipe()
-    except TypeError:
-        parser.error(f"--nanochat-recipe takes a JSON object with some of {', '.join(asdict(NanochatRecipe()))}.")
+    fields = asdict(NANOCHAT_RECIPE).keys()
+    if not isinstance(arguments.nanochat_recipe, dict) or arguments.nanochat_recipe.keys() - fields:
+        parser.error(f"--nanochat-recipe takes a JSON object with some of {', '.join(fields)}.")
     try:
         peer = f", with nanochat at {nanochat_commit(arguments.nanochat)}" if arguments.nanochat else ""
-        print(f"\nOn {hardware()}{peer}\n\n{EXPERIMENTS[arguments.experiment](runs, lengths)}")
+        print(f"\nOn {hardware()}{peer}\n\n{run(arguments)}")
     except UserError as error:
         parser.error(str(error))
 

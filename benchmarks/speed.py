@@ -22,25 +22,24 @@ from benchmarks.setting import (
     with_spread,
 )
 from config import Config, UserError, get_config, given_settings
-from data import open_splits
-from launch import World
-from launch.execution import settle_precision
+from launch import World, make_plan
+from launch.execution import choose_run_precision
 from launch.speed import measured_peak_flops
-from tokenizer import train_tokenizer
 
 OURS, EAGER, COMPILED = "Firstlight", "transformers, eager", "transformers, compiled"
 SPEEDRUN, NANOCHAT = "Firstlight, speedrun", "nanochat"
-DROPOUT, EARLIER = "Firstlight, dropout 0.1", "Firstlight, earlier"
+EARLIER = "Firstlight, earlier"
+UNSTAGED = "Firstlight, full context and whole softmax"
 CONTESTANTS = (OURS, SPEEDRUN, EAGER, COMPILED, "plain loop")
-MORE_CONTESTANTS = (DROPOUT, "Firstlight, eager", "transformers, compiled, our allocator settings")
-Rounds = dict[str, list[dict[str, float]]]
+MORE_CONTESTANTS = (UNSTAGED, "Firstlight, eager", "transformers, compiled, our allocator settings")
+Rounds = dict[str, list[dict[str, Any]]]
 
 
 def write_tokenizer(config: Config, path: Path) -> None:
     """A small corpus may give too few entries. Unused ones fill it up, since the size decides the work."""
-    tokenizer = train_tokenizer(
-        open_splits(config.data).tokenizer_sample(config.tokenizer.sample_bytes), config.tokenizer
-    )
+    settings = given_settings(config) | {"run_dir": str(path.with_suffix(""))}
+    settings["tokenizer"] = settings.get("tokenizer", {}) | {"file": None}
+    tokenizer = make_plan(get_config(settings), World()).tokenizer
     tokenizer.backend.add_tokens(
         [f"<unused {index}>" for index in range(tokenizer.vocab_size, config.tokenizer.vocab_size)]
     )
@@ -60,7 +59,7 @@ def contest(
 
     `nanochat` and `earlier` are the paths of checkouts, and `overrides` holds further settings for some of the `names`.
     """
-    precision = settle_precision(config, None, World())[1]
+    precision = choose_run_precision(config, None, World())[1]
 
     def ask(process: subprocess.Popen[str], count: int) -> Any:
         print(count, file=process.stdin, flush=True)
@@ -71,7 +70,7 @@ def contest(
         processes, reports = {}, {}
         for index, name in enumerate(names):
             own = ["model.variant=speedrun"] if name.startswith(SPEEDRUN) else []
-            own += ["model.dropout=0.1"] if name == DROPOUT else []
+            own += ["training.stages=[]", "training.softmax_sample=0"] if name == UNSTAGED else []
             if name != EARLIER and precision.device.type == "cpu":  # which keeps its own default
                 own.append(f"runtime.cpu_precision={precision.name}")
             own += [f"run_dir={folder}/{index}", *(overrides or {}).get(name, [])]
@@ -83,7 +82,7 @@ def contest(
                 "validate_every": 0,
                 "checkpoint_every": 0,
             }
-            compiles = name in (OURS, DROPOUT, EARLIER) or name.startswith(SPEEDRUN)
+            compiles = name.startswith(OURS) and not name.endswith("eager")
             settings["runtime"]["compile"] = compiles and config.runtime.compile is not False
             arguments = (name, json.dumps(settings), nanochat or "")
             root = Path(earlier) if earlier and name == EARLIER else ROOT
@@ -99,26 +98,23 @@ def contest(
 
 def format_contest(config: Config, reports: Rounds) -> str:
     """The contestants' speeds, memory and start-up times as a table."""
-    precision = settle_precision(config, None, World())[1]
+    precision = choose_run_precision(config, None, World())[1]
     peak, rows = measured_peak_flops(precision), []
+    first = OURS if OURS in reports else next(iter(reports))
     for name, (start, *rounds) in reports.items():
-        ratios = [ours["speed"] / theirs["speed"] for ours, theirs in zip(reports[OURS][1:], rounds, strict=True)]
+        ratios = [ours["speed"] / theirs["speed"] for ours, theirs in zip(reports[first][1:], rounds, strict=True)]
         rows.append(
             (
                 name,
                 f"{median(report['speed'] for report in rounds):,.0f}",
-                "" if name == OURS else with_spread(ratios),
+                "" if name == first else with_spread(ratios),
                 f"{rounds[-1]['memory'] / 1e9:.2f} GB",
                 f"{median(report['flops'] for report in rounds) / peak:.0%}",
                 f"{start['seconds']:.0f} s",
             )
         )
-    header = ("Trainer", "Tokens/s", "Firstlight's speed over it", "Peak memory", "MFU", "Start and compile")
-    notes = f"{precision.name}; measured peak {peak / 1e9:,.0f} GFLOP/s."
-    if precision.device.type == "cpu":  # a GPU's queue would hide it
-        outside = [report["outside"] for report in reports[OURS][1:]]
-        notes += f" Outside forward, backward and the optimizer: {with_spread(outside, '.1%')} of a step."
-    return f"{table(header, rows)}\n\n{notes}"
+    header = ("Trainer", "Tokens/s", f"{first}'s speed over it", "Peak memory", "MFU", "Start and compile")
+    return f"{table(header, rows)}\n\n{precision.name}; measured peak {peak / 1e9:,.0f} GFLOP/s."
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ class ModelConfig(Section):
     leave_out: list[Ingredient] = []
     """Additions that the `speedrun` variant goes without."""
     attention_convolution: bool = True
-    """Whether the speedrun has a convolution before attention, beside the one before the feed-forward layer."""
+    """Whether the speedrun has a convolution before attention, as well as before the feed-forward layer."""
     bigram_rows_per_token: Count | None = None
     """The speedrun's bigram rows for each vocabulary entry. If unset, up to 32, as data and memory allow."""
     size: Count | Annotated[str, Field(pattern=r"^(auto|\d+(\.\d+)? ?[kKmMbB]?)$")] | None = None

@@ -70,7 +70,7 @@ class GPT(LanguageModel):
         x = self.dropout(_as_residual(self.embedding(tokens)))
         extras = self.extra_block_inputs(x, tokens, positions, cache)
         for index, block in enumerate(self.blocks):
-            if self.recompute_blocks and self.training:
+            if self.recompute_blocks and torch.is_grad_enabled() and not cache:
                 x = checkpoint(block, x, rotation, mask, None, *extras[index], use_reentrant=False)
             else:
                 x = block(x, rotation, mask, cache[index] if cache else None, *extras[index])

@@ -12,7 +12,7 @@ from model.auxiliary import Auxiliary, auxiliary_terms, token_mask
 from model.gpt import GPT
 from model.interface import HeadLoss, LanguageModel, decode, project
 from model.kernels.loss import IGNORED, chunk_tokens, chunked_sum
-from model.sampled_softmax import Sample, sampled_cross_entropy
+from model.sampled_softmax import SoftmaxSample, sampled_cross_entropy
 
 
 def loss_terms(logits: Tensor, targets: Tensor, settings: TrainingConfig) -> dict[str, Tensor]:
@@ -48,7 +48,7 @@ class Objective(nn.Module):
         targets: Tensor,
         positions: Tensor | None,
         scale: Tensor | None = None,
-        sample: Sample | None = None,
+        sample: SoftmaxSample | None = None,
     ) -> Tensor:
         """With the `scale` that the caller will multiply it by, the training loss, summed over the tokens.
 
@@ -70,7 +70,7 @@ class Objective(nn.Module):
         return loss(decode(self.model, tokens, positions), targets)
 
     def head_loss(
-        self, hidden: Tensor, targets: Tensor, may_sample: bool = False, *, scale: Tensor, sample: Sample | None
+        self, hidden: Tensor, targets: Tensor, may_sample: bool = False, *, scale: Tensor, sample: SoftmaxSample | None
     ) -> dict[str, Tensor]:
         """The `loss_terms` of `project(hidden)`, each summed over the targets that are not `IGNORED`.
 
@@ -93,7 +93,7 @@ class Objective(nn.Module):
         return self._sum(loss_terms(self.logits(head_input), targets.clamp(min=0), self.settings), hidden, targets)
 
     def sampled_terms(
-        self, sample: Sample, sample_rows: Tensor, hidden: Tensor, target_rows: Tensor, targets: Tensor
+        self, sample: SoftmaxSample, sample_rows: Tensor, hidden: Tensor, target_rows: Tensor, targets: Tensor
     ) -> dict[str, Tensor]:
         """The sampled softmax's estimate of the cross-entropy, summed over one chunk of tokens."""
         assert isinstance(self.model, GPT)

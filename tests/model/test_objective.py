@@ -9,7 +9,7 @@ from torch import nn
 from config import TrainingConfig
 from model import GPT, IGNORED, Auxiliary, Objective, objective
 from model.kernels import loss as loss_module
-from model.sampled_softmax import Sample, draw_sample
+from model.sampled_softmax import SoftmaxSample, draw_sample
 from model.variants import build_skeleton
 
 TOKENS = torch.randint(300, (3, 9), generator=torch.Generator().manual_seed(0))
@@ -162,7 +162,7 @@ def test_the_sampled_softmax_matches_float64_in_any_micro_batches(tied):
 
 
 def test_a_sample_of_everything_gives_the_cross_entropy():
-    model, everything = lively_model(), Sample(torch.arange(300), torch.zeros(300))
+    model, everything = lively_model(), SoftmaxSample(torch.arange(300), torch.zeros(300))
     expected = F.cross_entropy(model(TOKENS).transpose(1, 2), TARGETS, reduction="sum")
     torch.testing.assert_close(Objective(model)(TOKENS, TARGETS, None, SCALE, everything), expected)
 
