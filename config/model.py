@@ -19,9 +19,9 @@ class ModelConfig(Section):
     leave_out: list[Ingredient] = []
     """Additions that the `speedrun` variant goes without."""
     attention_convolution: bool = True
-    """Whether the speedrun has a convolution before attention, as well as before the feed-forward layer."""
+    """Whether the speedrun convolves before attention, as well as before the feed-forward layer."""
     bigram_rows_per_token: Count | None = None
-    """The speedrun's bigram rows for each vocabulary entry. If unset, up to 32, as data and memory allow."""
+    """The bigram table's rows for each vocabulary entry. If unset, up to 32, as data and memory allow."""
     size: Count | Annotated[str, Field(pattern=r"^(auto|\d+(\.\d+)? ?[kKmMbB]?)$")] | None = None
     """A parameter count such as `"124M"`, or `"auto"`. It [fills in](recipe.md#sizing) the shape keys that are unset."""
     seq_len: Count = 256

@@ -23,7 +23,8 @@ class SoftmaxSample(NamedTuple):
     def to(self, device: torch.device) -> "SoftmaxSample":
         """A copy on `device`. From pinned memory, the host does not wait for it."""
         is_cuda = device.type == "cuda"
-        return SoftmaxSample(*((each.pin_memory() if is_cuda else each).to(device, non_blocking=is_cuda) for each in self))
+        tensors = [each.pin_memory() if is_cuda else each for each in self]
+        return SoftmaxSample(*(each.to(device, non_blocking=is_cuda) for each in tensors))
 
 
 def draw_sample(targets: Tensor, vocab_size: int, size: int, seed: int, step: int) -> SoftmaxSample:
