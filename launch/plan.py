@@ -93,10 +93,10 @@ def make_plan(
         config = with_vocabulary(config, replace(budget, epoch_tokens=splits.tokens_before_repeat()))
     tokenizer = start.tokenizer or world.on_main(lambda: find_tokenizer(config, splits, write), long_wait=True)
     vocab_size = start.base.vocab_size if start.base else tokenizer.vocab_size
-    budget = replace(budget, epoch_tokens=splits.tokens_before_repeat(tokenizer))
 
     if not parent and "seq_len" not in start.asked.model.model_fields_set:
         config = _with_context(config, start, splits, tokenizer, precision, world)
+    budget = replace(budget, epoch_tokens=splits.tokens_before_repeat(tokenizer))
     config, costs, shape_flops, size = choose_model(config, start, model, vocab_size, budget, precision)
     cursors = starting_cursors(config, start, splits)
     epochs = config.training.epochs
@@ -184,7 +184,7 @@ def choose_model(
     if training.softmax_sample and not (may_sample and training.softmax_sample < vocab_size):
         raise UserError(
             f"training.softmax_sample must be below the vocabulary's {vocab_size:,} entries, and needs the plain head "
-            "and loss: no adapters, no z_loss, no label_smoothing, and no edit of `project` or `loss_terms`. Set it to 0."
+            "and loss: no adapters, z_loss or label_smoothing, and no edit of `project` or `loss_terms`. Set it to 0."
         )
     shapes = {(stage.seq_len, stage.softmax_sample) for _, stage in stage_fractions(config)}
     shapes.add((config.model.seq_len, None))
@@ -232,7 +232,7 @@ def _with_context(
         config.model.seq_len = min(config.model.seq_len, context_for(config.model.d_model))
     elif base and not base.checkpoint:
         config.model.seq_len = min(config.model.seq_len, USUAL_CONTEXT)
-    epoch_tokens = math.inf if for_rows else splits.tokens_before_repeat(tokenizer) or math.inf
+    epoch_tokens = math.inf if config.data.format == "chat" else splits.tokens_before_repeat(tokenizer) or math.inf
     while base and config.model.seq_len > LEAST_CONTEXT:
         with torch.device("meta"):
             costs = count_costs(base.construct(config.model, None), config.model.seq_len, precision.dtype)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from config import Config, ModelConfig, UserError
 from launch.recipe import FRESH_EPOCHS, most_tokens
+from model import GPT
 from model.costs import Costs, count_costs
 from model.variants import build_skeleton, count_size
 
@@ -47,7 +48,9 @@ def with_batch(config: Config, budget: Budget, costs: Costs, size: int) -> Confi
     """Fill in a `training.batch_size` that suits the length, unless it is set or the length is in steps."""
     if "batch_size" in config.training.model_fields_set or config.training.max_steps:
         return config
-    tokens = min(_tokens(config, budget, config.model, costs, size), most_tokens(config, budget.epoch_tokens))
+    tokens = min(
+        _tokens(config, budget, config.model, costs.flops_per_token, size), most_tokens(config, budget.epoch_tokens)
+    )
     scale = max(tokens, 1) / ANCHOR_TOKENS
     batch_tokens = ANCHOR_BATCH_TOKENS * min(scale**0.75, scale**0.383)
     if budget.epoch_tokens and tokens > FRESH_EPOCHS * budget.epoch_tokens and config.model.size == "auto":
@@ -66,7 +69,7 @@ def shape_for(size: int, vocab_size: int, given: ModelConfig) -> ModelConfig:
     """Take the usual shape that is nearest to `size` parameters, and come closer by its depth and its feed-forward."""
 
     def excess(shape: ModelConfig) -> float:
-        return math.log(count_size(build_skeleton(shape, vocab_size)) / size)
+        return math.log(_size_of(shape, vocab_size) / size)
 
     def nearest(shapes: list[ModelConfig]) -> ModelConfig:
         return min(shapes, key=lambda shape: abs(excess(shape)))
@@ -93,12 +96,14 @@ def _largest_affordable(config: Config, budget: Budget, vocab_size: int | None) 
     vocabulary = vocab_size or 512
     for shape in _usual_shapes(config.model):
         shape = _with_unset(shape, config.model, seq_len=context_for(shape.d_model))
-        size = count_size(build_skeleton(shape, vocabulary))
+        size = _size_of(shape, vocabulary)
         vocabulary = vocab_size or _vocabulary_for(min(size, budget.epoch_tokens or size))  # little text teaches few
-        costs = count_costs(build_skeleton(shape, vocabulary), shape.seq_len)
-        weights = costs.matrix_parameters + vocabulary * shape.d_model
+        layer = count_costs(_skeleton(shape, 1, vocabulary), shape.seq_len)  # a deep model is slow to count
+        head = vocabulary * shape.d_model
+        weights = shape.n_layers * layer.matrix_parameters + head
+        flops = shape.n_layers * (layer.flops_per_token - 6 * head) + 6 * head
         wanted = min(data, weights * TOKENS_PER_WEIGHT * min(1, weights / SMALL_MODEL) ** (1 / 3))
-        too_large = data < FEWEST_TOKENS_PER_WEIGHT * weights or wanted > _tokens(config, budget, shape, costs, size)
+        too_large = data < FEWEST_TOKENS_PER_WEIGHT * weights or wanted > _tokens(config, budget, shape, flops, size)
         if too_large and affordable:
             break
         affordable.append((shape, vocabulary))
@@ -125,16 +130,25 @@ def _usual_shapes(given: ModelConfig) -> Iterator[ModelConfig]:
         raise UserError("No shape for model.size fits the model.d_model, q_head and kv_head that are set. Unset some.")
 
 
+def _size_of(shape: ModelConfig, vocab_size: int) -> int:
+    one, two = (count_size(_skeleton(shape, layers, vocab_size)) for layers in (1, 2))
+    return one + (two - one) * (shape.n_layers - 1)
+
+
+def _skeleton(shape: ModelConfig, n_layers: int, vocab_size: int) -> GPT:
+    return build_skeleton(shape.model_copy(update={"n_layers": n_layers}), vocab_size)
+
+
 def _with_unset(shape: ModelConfig, given: ModelConfig, **values: int) -> ModelConfig:
     chosen = given.model_dump(exclude_unset=True, exclude_none=True)
     return shape.model_copy(update={key: value for key, value in values.items() if key not in chosen})
 
 
-def _tokens(config: Config, budget: Budget, shape: ModelConfig, costs: Costs, size: int) -> float:
+def _tokens(config: Config, budget: Budget, shape: ModelConfig, flops_per_token: int, size: int) -> float:
     """Return how many tokens such a model would be trained on."""
     training = config.training
     if budget.flops:
-        return budget.flops / costs.flops_per_token
+        return budget.flops / flops_per_token
     if training.max_steps:
         return training.max_steps * training.batch_size * shape.seq_len
     if training.tokens_per_parameter:

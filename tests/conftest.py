@@ -53,8 +53,11 @@ def configure(base_settings, tmp_path):
     """configure("a", training__max_steps=3) is a tiny run in the folder a, with one setting changed."""
 
     def make(name="run", **changes):
+        sections = {key: changes.pop(key) for key in list(changes) if key in base_settings}  # which they replace
         overrides = [f"{key.replace('__', '.')}={json.dumps(value, default=str)}" for key, value in changes.items()]
-        return get_config(base_settings | {"run_dir": str(tmp_path / name)}, overrides)
+        return get_config(
+            base_settings | json.loads(json.dumps(sections, default=str)) | {"run_dir": str(tmp_path / name)}, overrides
+        )
 
     return make
 

@@ -30,13 +30,6 @@ def code_hash() -> str:
     return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
 
-def code_hashes(run_dir: Path) -> set[str | None]:
-    """The code that each start of a run had. None stands for a start that did not record it."""
-    path = run_dir / "provenance.jsonl"
-    lines = path.read_text("utf-8").splitlines() if path.exists() else []
-    return {json.loads(line).get("code") for line in lines if line.endswith("}")} or {None}
-
-
 def git(root: Path, *arguments: str) -> bytes | None:
     """Run git, and return its output. That is None if it fails, for an installed copy, or where git is missing."""
     if not (root / ".git").exists():

@@ -6,8 +6,8 @@ from fixtures import ROOT
 
 from config import UserError, get_config
 from config.loading import PRESETS
-from tools.settings_page import settings_page
 from model import build_model
+from tools.settings_page import settings_page
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_flat_keys_beside_sections_keep_our_recipe_and_may_not_conflict():
 def test_presets_have_their_stated_sizes():
     millions = {}
     for name in PRESETS.keys() - {"auto"}:
-        config = get_config(name)
+        config = get_config(name, ["model.bigram_rows_per_token=4"])
         with torch.device("meta"):
             millions[name] = round(
                 sum(p.numel() for p in build_model(config.model, config.tokenizer.vocab_size).parameters()) / 1e6
