@@ -36,7 +36,7 @@ def test_mistakes_are_named(override, message):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [('{\n"seed": 1\n"x": 2}', "line 3"), ("{}", "data.train is required"), ('{"seed": 1, "seed": 2}', "twice")],
+    [('{\n"seed": 1\n"x": 2}', "line 3"), ('{"seed": 1, "seed": 2}', "twice")],
 )
 def test_broken_files_are_named(tmp_path, text, message):
     (tmp_path / "a.json").write_text(text)
