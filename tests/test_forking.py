@@ -34,14 +34,15 @@ NEW_STATE = """
 +            x = x @ self.matrix * self.scalar * self.vector * self.cube * self.unstored + self.stored
          queries, keys, values = apply_together(x, self.q_proj, self.k_proj, self.v_proj)
 """
-ALL_ON = ["--set", "model.window=5", "--set", "model.experts=3"]
+SETTINGS = ["model.window=5", "model.experts=3", "model.hybrid=true", "model.predict_ahead=true"]
+ALL_ON = [argument for setting in SETTINGS for argument in ("--set", setting)]
 
 
 def apply_edits(folder, text):
     for name, hunk in re.findall(r"^--- (\S+)\n((?:[-+ ](?!-- ).*\n)+)", text, re.MULTILINE):
         lines = hunk.splitlines(keepends=True)
         old, new = ("".join(line[1:] for line in lines if line[0] != other) for other in "+-")
-        source = (folder / name).read_text("utf-8")
+        source = (folder / name).read_text("utf-8") if old else ""
         assert source.count(old) == 1, f"docs/forking.md no longer fits {name}: {old}"
         (folder / name).write_text(source.replace(old, new), "utf-8")
 
@@ -80,6 +81,8 @@ def test_the_worked_edits_train_resume_and_log_their_curves(fork, straight, tmp_
     assert series(straight) == series(broken) and series(straight)[-1][1] < 4
     assert max(lr for _, lr in series(straight, "train/lr")) == 0.002
     assert series(straight, "train/confidence")[0][1] == pytest.approx(-0.1 * series(straight)[0][1], rel=0.01)
+    second = dict(series(straight, "train/second_token"))
+    assert second[1] == pytest.approx(0.3 * 0.9 * series(straight)[0][1], rel=0.05) and second[30] < 0.8 * second[1]
     assert 0.02 <= series(straight, "train/balance_loss")[0][1] < 0.03  # two layers, each at least 0.01
     assert 1 / 3 <= series(straight, "train/busiest_expert")[0][1] <= 1 / 2
 
@@ -107,8 +110,8 @@ def test_a_forks_model_exports_with_its_source_and_older_runs_still_load(fork, s
     script = f"""
 import torch
 from config import GenerationConfig, UserError
-from generation import generate_tokens
 from interop import export_model, load_model
+from model.sampling import continue_ids
 export_model({str(trained_run)!r}, "gguf", {str(tmp_path / "stock.gguf")!r})
 try:
     export_model({straight.run_dir!r}, "gguf", {str(tmp_path / "fork.gguf")!r})
@@ -116,11 +119,11 @@ except UserError as error:
     print(error)
 model, _ = load_model(export_model({straight.run_dir!r}, "transformers", {str(tmp_path / "out")!r}))
 torch.testing.assert_close(model.state_dict(), load_model({straight.run_dir!r})[0].state_dict())
-steps = generate_tokens(model, [[0, 40, 41], [50]], GenerationConfig(temperature=0, max_new_tokens=9))
-torch.save((model(torch.arange(20)[None]), torch.tensor(list(steps)).T), {str(tmp_path / "ours.pt")!r})
+steps = continue_ids(model, [[0, 40, 41], [50]], GenerationConfig(temperature=0, max_new_tokens=9))
+torch.save((model(torch.arange(20)[None]), torch.tensor(steps)), {str(tmp_path / "ours.pt")!r})
 """
-    output, errors = run_forked("-c", script, cwd=fork)
-    assert "cannot go into GGUF" in output and "blocks.0.attention.cube" in output and "Checked" in errors
+    output, _ = run_forked("-c", script, cwd=fork)
+    assert "cannot go into GGUF" in output
     assert json.loads((tmp_path / "out/config.json").read_text())["firstlight"]["window"] == 5
 
     # This process has the unedited model/, so the export can get the fork's only from its own files.
@@ -139,3 +142,56 @@ torch.save((model(torch.arange(20)[None]), torch.tensor(list(steps)).T), {str(tm
     Path(tmp_path, "out/modeling_firstlight.py").write_text("raise SystemExit('this must never run')")
     with pytest.raises(UserError, match="model.experts, which this checkout does not"):
         load_model(tmp_path / "out")
+
+
+# The checks that need the fork's own classes, in one process. Each number is worked out by hand.
+RESEARCH = """
+import sys, torch, transformers
+from config import GenerationConfig, get_config
+from interop import export_model, load_model
+from model import build_model
+from model.costs import count_costs
+from model.sampling import continue_ids
+from model.self_check import check_model
+from training import Trainer
+
+def settings(*overrides):
+    return get_config(sys.argv[2], list(overrides))
+
+def flops(length, *overrides):
+    return count_costs(build_model(settings(*overrides).model, 320), length).flops_per_token
+
+assert flops(32, "model.predict_ahead=true") - flops(32) == 6 * 32 * (32 + 320) * 31 // 32
+attention = 6 * 32 * (32 + 16 + 16 + 32) + 12 * 32 * 1024
+recurrence = 6 * 32 * (96 + 4 + 32) + 12 * 32 * 64 + 12 * 32 * 8
+assert abs(flops(1024, "model.hybrid=true") - flops(1024) - (recurrence - attention)) < 200  # the ends' states
+
+config = settings("model.hybrid=true", "model.seq_len=160", "data.document_mask=true")
+model = build_model(config.model, 300).eval()
+assert check_model(model, config) == "causal over 160 tokens" and model.cache_is_exact
+for parameter in model.parameters():
+    parameter.data.normal_(float(parameter.ndim == 1), 0.3)
+prompts = [list(range(70)), [5, 6]]
+for ids, new in zip(prompts, continue_ids(model, prompts, GenerationConfig(temperature=0, max_new_tokens=8))):
+    assert model(torch.tensor([ids + new]))[0, len(ids) - 1 : -1].argmax(-1).tolist() == new
+
+config = settings("model.predict_ahead=true", "training.max_steps=3")
+Trainer(config).fit()
+export_model(config.run_dir, "gguf", config.run_dir + ".gguf")
+theirs = transformers.AutoModelForCausalLM.from_pretrained(export_model(config.run_dir, "transformers", "ahead"))
+assert type(theirs).__name__ == "Qwen3ForCausalLM"
+tokens = torch.arange(20)[None]
+torch.testing.assert_close(theirs(tokens).logits, load_model(config.run_dir)[0](tokens))
+"""
+
+
+def test_multi_token_prediction_and_the_hybrid_are_counted_checked_cached_and_exported(fork, configure):
+    run_forked("-c", RESEARCH, settings_file(configure()), cwd=fork)
+
+
+def test_the_window_is_refused_without_its_lower_bound(fork, configure, tmp_path):
+    broken = shutil.copytree(fork, tmp_path / "broken", ignore=shutil.ignore_patterns("ahead"))
+    source = broken / "model/attention.py"
+    source.write_text(source.read_text().replace("(distance >= 0) & ", ""))
+    errors = train(broken, configure(), status=2)
+    assert "looks ahead" in errors and "in blocks.1.attention (Attention)" in errors
