@@ -18,12 +18,12 @@ class ModelConfig(Section):
     """`standard` is exactly a Qwen3 or a Llama. [`speedrun`](recipe.md#the-speedrun-variant) learns faster."""
     leave_out: list[Ingredient] = []
     """Additions that the `speedrun` variant goes without."""
-    attention_convolution: bool = True
+    attention_convolution: bool = False
     """Whether the speedrun convolves before attention, as well as before the feed-forward layer."""
     bigram_rows_per_token: Count | None = None
     """The bigram table's rows for each vocabulary entry. If unset, up to 32, as data and memory allow."""
     size: Count | Annotated[str, Field(pattern=r"^(auto|\d+(\.\d+)? ?[kKmMbB]?)$")] | None = None
-    """A parameter count such as `"124M"`, or `"auto"`. It [fills in](recipe.md#sizing) the shape keys that are unset."""
+    """A parameter count such as `"124M"`, or `"auto"`. It [fills in](recipe.md#sizing) the unset shape keys."""
     seq_len: Count = 256
     """The context length, in tokens."""
     d_model: Width = 256
