@@ -16,6 +16,7 @@ from config import ModelConfig, UserError, import_extra
 from model import LanguageModel
 
 ARCHITECTURE_FILE = "transformers.json"  # in a checkpoint
+ATTENTION_CACHES = {"DynamicLayer", "DynamicSlidingWindowLayer"}
 
 
 def transformers_config(architecture: dict[str, Any]) -> Any:
@@ -117,8 +118,8 @@ class TransformersModel(LanguageModel):
         for row, (before, past) in enumerate(cache):
             count = tokens.size(1) if positions is None else min(tokens.size(1), int(positions[row, -1]) + 1)
             whole = torch.cat((before, tokens[row : row + 1, -count:]), dim=1)
-            if count > 1 and getattr(self.network, "_is_stateful", False):
-                past = None  # a recurrent model's cache takes only one token at a time
+            if count > 1 and {type(layer).__name__ for layer in getattr(past, "layers", [None])} - ATTENTION_CACHES:
+                past = None  # the text is read again, since a recurrent layer's cache takes one token at a time
             output, past = self._run(whole if past is None else whole[:, -count:], past, use_cache=True)
             cache[row] = (whole, past)
             outputs.append(nn.functional.pad(output[:, -count:], (0, 0, tokens.size(1) - count, 0)))

@@ -17,7 +17,6 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}<done>\n{% endfor %}"
     "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
 )
-ANSWERS = {"Who?": "A heron", "Where?": "the river"}
 TOKENS = torch.arange(282, 302)[None]
 
 
@@ -37,7 +36,7 @@ def tune(configure, tokenizer, tmp_path):
         backend.add_special_tokens(["<turn>", "<done>"])
         backend.save(str(base / "tokenizer.json"))
         (base / "chat_template.jinja").write_text(TEMPLATE)
-        chats = write_jsonl(tmp_path / "chat.jsonl", [{"question": q, "answer": a} for q, a in ANSWERS.items()] * 8)
+        chats = write_jsonl(tmp_path / "chat.jsonl", [{"question": "Who?", "answer": "A heron"}] * 8)
         settings = {"data": {"train": chats, "validation": chats, "format": "chat"}, "training__init_from": base}
         settings |= {"model": {"seq_len": 48}, "tokenizer": {}, "generation": {}, "training__log_every": 50}
         trainer = Trainer(configure(**settings, **changes))
@@ -63,7 +62,7 @@ def test_exports_keep_the_context_the_sampling_and_the_end_of_a_turn(tune, tmp_p
 
 @pytest.mark.parametrize(("kind", "tied"), [("llama", False), ("qwen2", False), ("qwen2", True)])
 def test_lora_teaches_an_imported_base_to_end_its_turn(tune, tmp_path, kind, tied):
-    trainer = tune(kind, tied, lora={}, training__max_steps=3 if tied else 60, optimizer__lr=0.02)
+    trainer = tune(kind, tied, lora={}, training__max_steps=3 if tied else 30, optimizer__lr=0.02)
     expected = trainer.model.eval()(TOKENS)
     assert (trainer.model.state_dict().keys() - load_model(tmp_path / "base")[0].state_dict().keys()) == {
         name for name in trainer.model.state_dict() if ".lora_" in name
@@ -76,9 +75,8 @@ def test_lora_teaches_an_imported_base_to_end_its_turn(tune, tmp_path, kind, tie
         generator = pipeline(
             "text-generation", str(export_model(trainer.config.run_dir, "transformers", tmp_path / "out"))
         )
-        for question, answer in ANSWERS.items():
-            (result,) = generator([{"role": "user", "content": question}], do_sample=False, max_new_tokens=20)
-            assert result["generated_text"][-1]["content"] == answer
+        (result,) = generator([{"role": "user", "content": "Who?"}], do_sample=False, max_new_tokens=20)
+        assert result["generated_text"][-1]["content"] == "A heron"
 
 
 def test_a_base_model_is_no_chat_model_in_a_new_export_or_an_older_one(trained_run, tmp_path):

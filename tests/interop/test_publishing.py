@@ -33,14 +33,15 @@ def test_the_card_describes_the_exported_step_and_names_no_folder(configure, tra
     assert card.data.pipeline_tag == "text-generation" and card.data.base_model is None
     assert f"of {AutoModelForCausalLM.from_pretrained(out).num_parameters():,} parameters" in card.text
     assert "| Training data | `my [a](b).jsonl`, `inline text` |" in card.text
-    assert "| Tokens | 256 |" in card.text and "| Steps | 2, 50% of the run |" in card.text
+    tokens = f"| Tokens | {dict(series(config, 'train/tokens'))[2]} |"
+    assert tokens in card.text and "| Steps | 2, 50% of the run |" in card.text
     assert f"| `validation/loss` | {dict(series(config, 'validation/loss'))[2]:.4f} |" in card.text
     assert "(loss.png)" in card.text and (out / "loss.png").read_bytes().startswith(b"\x89PNG")
     for private in ("secret", tmp_path.parent.name, trained_run.parent.name):
         assert not any(private.encode() in file.read_bytes() for file in out.iterdir())
 
     alone = export_model(shutil.copytree(checkpoint, tmp_path / "run/copy/step"), "transformers", tmp_path / "alone")
-    assert "| Tokens | 256 |" in (text := (alone / "README.md").read_text("utf-8")) and "loss.png" not in text
+    assert tokens in (text := (alone / "README.md").read_text("utf-8")) and "loss.png" not in text
 
 
 @pytest.mark.parametrize(("dtype", "expected"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])

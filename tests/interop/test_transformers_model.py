@@ -15,7 +15,8 @@ from fixtures import assert_same_run, prose, series, write_jsonl
 from transformers import AutoModelForCausalLM
 
 from config import GenerationConfig, UserError
-from evaluation import compare_models, evaluate_model, format_comparison
+from evaluation import compare_models, evaluate_model
+from evaluation.report import format_comparison
 from interop import export_model, load_model
 from model import IGNORED
 from model.sampling import continue_ids
@@ -92,7 +93,7 @@ def test_gradients_are_those_of_transformers_with_recomputed_layers_and_no_dropo
 
 @pytest.mark.parametrize(("kind", "lora"), [("gpt2", None), ("gpt2", {}), ("qwen2", {"targets": ["o_proj"]})])
 def test_a_chat_fine_tune_learns_resumes_and_exports(saved, configure, tmp_path, kind, lora):
-    base, chats = saved(kind, max_position_embeddings=128, n_positions=128), write_jsonl(tmp_path / "c.jsonl", CHATS)
+    base, chats = saved(kind, max_position_embeddings=64, n_positions=64), write_jsonl(tmp_path / "c.jsonl", CHATS)
     settings = {"training__init_from": base, "training__max_steps": 4, "model": {}, "tokenizer": {}, "lora": lora}
     settings |= {"data": {"train": chats, "validation": chats, "format": "chat"}}
     straight, stopped = configure("straight", **settings), configure("stopped", **settings)
