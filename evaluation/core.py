@@ -65,7 +65,7 @@ def load_core(path: str, limit: int | None) -> Core:
             file = folder / "eval_data" / task["dataset_uri"]
             shots = task["num_fewshot"][0]
             core.chances[task["label"]] = float(percentages[task["label"]]) / 100
-            core.tasks[task["label"]] = _read_task(file, task.get("continuation_delimiter", " "), shots, limit)
+            core.tasks[task["label"]] = read_task(file, task.get("continuation_delimiter", " "), shots, limit)
     except UserError:
         raise
     except (yaml.YAMLError, LookupError, TypeError, ValueError) as error:
@@ -75,7 +75,7 @@ def load_core(path: str, limit: int | None) -> Core:
     return core
 
 
-def _read_task(file: Path, delimiter: str, shots: int, limit: int | None) -> list[Item]:
+def read_task(file: Path, delimiter: str, shots: int, limit: int | None) -> list[Item]:
     """The shuffle, and drawing the examples from within the limit, give each item the prompt that nanochat gives it."""
     rows = list(read_rows(str(file), []))
     random.Random(1337).shuffle(rows)

@@ -84,14 +84,14 @@ class Scorer:
     def _share(self, function: Callable[[list[Any]], list[Any]], inputs: list[Any]) -> list[Any]:
         """Return `function(inputs)`, of which each rank computes a part."""
         size = self.world.size
-        with _in_lockstep(self.model, self.world):
+        with in_lockstep(self.model, self.world):
             mine = function(inputs[self.world.rank :: size])
         parts = self.world.all_gather(mine)
         return [parts[index % size][index // size] for index in range(len(inputs))]
 
 
 @contextmanager
-def _in_lockstep(model: LanguageModel, world: World) -> Iterator[None]:
+def in_lockstep(model: LanguageModel, world: World) -> Iterator[None]:
     """Under FSDP, every call of `decode` needs all ranks. So one that has finished goes on calling until all have."""
     if not any(hasattr(module, "unshard") for module in model.modules()):
         yield
