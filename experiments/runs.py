@@ -74,6 +74,7 @@ class Runner:
         self.rerun = rerun
         self.shared_data: Any = None  # the first arm's, on which the shared tokenizer is trained
         self.codes: dict[str, str | None] = {}  # by title, the hash of the checkout that each run began with
+        self._released = not rerun
         self._naming = threading.Lock()
 
     def config(self, arm: Arm, offset: int = 0) -> Config:
@@ -100,6 +101,8 @@ class Runner:
         for slot in self.slots:
             free.put(slot)
         futures = []
+        # Releases up to format 3 put no hash in a folder's name. Their runs serve only if no new one stands beside them.
+        self._released &= all(len(list((self.root / arm.folder).glob("seed-*/"))) >= len(offsets) for arm in arms)
         with signals.listening(), ThreadPoolExecutor(len(self.slots)) as pool:
             for offset, arm in product(offsets, runs):  # in this order, a slow hour hits all arms alike
                 try:
@@ -141,14 +144,14 @@ class Runner:
         code = arm.code.name if arm.code else code_hash()
         inputs = identify_inputs(config)
         folder = self.root / f"{arm.folder}-{short_hash(settings, code, inputs)}" / f"seed-{config.seed}"
-        released = self.root / arm.folder / folder.name  # releases up to format 3 had no hash
+        released = self.root / arm.folder / folder.name
         for other in (released, *self.root.glob(f"{arm.folder}-{'[0-9a-f]' * 8}/{folder.name}")):
             if self.rerun and other.exists() and other != folder:
                 places = (self.root / "superseded" / str(number) / other.relative_to(self.root) for number in count(1))
                 place = next(place for place in places if not place.exists())
                 place.parent.mkdir(parents=True, exist_ok=True)
                 other.rename(place)
-        if released.exists() and not (arm.code or inputs["weights"]):  # train.py refuses other settings or data
+        if self._released and not (arm.code or inputs["weights"]):  # train.py refuses other settings or data
             self.codes[title] = None
             return released
         if not arm.code:

@@ -104,7 +104,8 @@ def test_the_folder_of_a_released_sweep_goes_on(configure, started, tmp_path):
     Trainer(configure("run/a/seed-23", training__max_steps=2), stop_at=1).fit()
     assert "other code than today's. To train them again, add --rerun:\n\n- a, seed 23" in sweep(config, [], 1, arms=["a"])
     assert started == [tmp_path / "run/a/seed-23"] and saved_steps(configure(started[0])) == [1, 2]
-    assert "other code" not in sweep(config, [], 1, rerun=True, arms=["a"])
+    assert "other code" not in sweep(config, [], 1, arms=["a", "b"])  # a new arm never stands beside it
+    assert "other code" not in sweep(config, [], 1, rerun=True, arms=["a"]) and len(started) == 3
     assert saved_steps(configure("run/superseded/1/a/seed-23")) == [1, 2]
 
 
