@@ -128,14 +128,12 @@ class DataConfig(Section):
     """The part of a chat answer before this string is treated as reasoning. GSM8K uses `####`."""
     document_mask: bool = False
     """Stop attention at document boundaries, and restart the positions there. It is always on for chat."""
-    shift_epochs: bool = False
-    """Cut text into sequences at a random offset in each epoch after the first. Token files always are."""
     cache_dir: MayChange[str | None] = None
     """Where tokenized text is kept. Runs may share the folder, and it may be deleted. The default is `RUN/cache`."""
     cache_gb: MayChange[NonNegative] = 10
     """The most that the cache holds, in gigabytes. It also leaves three quarters of the free disk alone."""
     workers: MayChange[Annotated[int, Field(ge=0, le=64)]] = 2
-    """The number of threads that tokenize ahead of training. With 0, nothing runs in the background."""
+    """The number of threads that tokenize ahead of training, at most 64. With 0, nothing runs in the background."""
     on_bad_record: MayChange[Literal["error", "skip"]] = "error"
     """Whether a record that cannot be read stops the run, or is counted and skipped."""
     max_bad_share: MayChange[Fraction] = 0.05

@@ -1,20 +1,17 @@
-"""Sequences to batches. A sequence has up to `seq_len` inputs and one more target."""
+"""Tokens to rows, and rows to batches.
 
-from collections.abc import Sequence
+A row is an int32 array of shape (3, length). Each column is an input, its target, and whether it starts a document.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from data.records import Encoded
 from model import IGNORED
-
-# Encoded text is an int32 array of shape (2, length). Row 0 holds the token ids, and row 1 these flags.
-LOSS_MASK = 1  # the token counts in the loss
-DOCUMENT_START = 2
-TRUNCATED = 4  # on the first token of a conversation that was cut to fit a sequence
-DOCUMENT_END = 8  # on a token that ends one document and also starts the next, as GPT-2's <|endoftext|> does
-SEAM = 16  # on a token that does not follow the one before it in the data, and so is only an input
 
 
 @dataclass(frozen=True)
@@ -26,7 +23,7 @@ class Batch:
     positions: Tensor | None
 
     def to(self, device: torch.device) -> "Batch":
-        """A copy on `device`."""
+        """Return a copy on `device`."""
 
         def move(tensor: Tensor) -> Tensor:
             # From pinned memory, the copy runs while the host goes on.
@@ -35,7 +32,7 @@ class Batch:
         return Batch(move(self.tokens), move(self.targets), None if self.positions is None else move(self.positions))
 
     def rows(self, start: int, count: int, padded_to: int) -> "Batch":
-        """`count` sequences from `start` on, padded with ignored ones so that all micro-batches have one shape."""
+        """Return `count` rows from `start` on, padded with ignored ones so that all micro-batches have one shape."""
 
         def take(tensor: Tensor, filler: int) -> Tensor:
             taken = tensor[start : start + count]
@@ -45,29 +42,38 @@ class Batch:
         return Batch(take(self.tokens, 0), take(self.targets, IGNORED), positions)
 
 
-def collate(sequences: Sequence[np.ndarray], seq_len: int, isolate_documents: bool) -> Batch:
-    """Pad sequences to `seq_len + 1` tokens, and split them into inputs and targets.
+def as_row(encoded: Encoded, isolate_documents: bool) -> np.ndarray:
+    """Lay the documents end to end, as one long row."""
+    row = np.zeros((3, len(encoded.ids) - 1), np.int32)
+    row[0] = encoded.ids[:-1]
+    row[1] = encoded.ids[1:]
+    row[1, ~encoded.is_learned[1:]] = IGNORED
+    starts = np.cumsum(encoded.lengths) - encoded.lengths
+    row[2, starts] = 1
+    if isolate_documents:  # nothing that it may see predicts a document's first token
+        row[1, starts[1:] - 1] = IGNORED
+    return row
 
-    A sequence is encoded text, or bare ids of shape (length,), which all count in the loss.
-    """
-    ids = np.zeros((len(sequences), seq_len + 1), np.int32)
-    flags = np.full((len(sequences), seq_len + 1), LOSS_MASK, np.uint8)
-    for index, sequence in enumerate(sequences):
-        length = sequence.shape[-1]
-        if sequence.ndim == 1:
-            ids[index, :length] = sequence
-        else:
-            ids[index, :length], flags[index, :length] = sequence
-        if length <= seq_len:
-            flags[index, length:] = 0
-    is_ignored, positions = (flags & LOSS_MASK) == 0, None
+
+def pack_whole(row: np.ndarray, lengths: np.ndarray, seq_len: int, first: int = 0) -> Iterator[tuple[np.ndarray, int]]:
+    """Cut a long row between its documents, from the `first` on. Yield each row with the documents used up by then."""
+    edges = np.cumsum([0, *lengths])
+    while first < len(lengths):
+        end = int(np.searchsorted(edges, edges[first] + seq_len + 1, side="right")) - 1
+        yield row[:, edges[first] : edges[end] - 1], end
+        first = end
+
+
+def collate(rows: Sequence[np.ndarray], seq_len: int, isolate_documents: bool) -> Batch:
+    """Pad rows to `seq_len`, and stack them."""
+    tokens = np.zeros((len(rows), seq_len), np.int64)
+    targets = np.full((len(rows), seq_len), IGNORED, np.int64)
+    is_start = np.zeros((len(rows), seq_len), bool)
+    for index, row in enumerate(rows):
+        length = row.shape[1]
+        tokens[index, :length], targets[index, :length], is_start[index, :length] = row
+    positions = None
     if isolate_documents:
-        starts_document = (flags & DOCUMENT_START) != 0
-        is_ignored |= starts_document & ((flags & DOCUMENT_END) == 0)  # nothing that it may see predicts a first token
         columns = np.arange(seq_len)
-        last_start = np.maximum.accumulate(starts_document[:, :-1] * columns, axis=1)
-        positions = torch.from_numpy(columns - last_start)
-    tokens, targets = ids[:, :-1].astype(np.int64), ids[:, 1:].astype(np.int64)  # (batch, seq_len) each
-    if is_ignored.any():
-        targets[is_ignored[:, 1:]] = IGNORED
+        positions = torch.from_numpy(columns - np.maximum.accumulate(is_start * columns, axis=1))
     return Batch(torch.from_numpy(tokens), torch.from_numpy(targets), positions)

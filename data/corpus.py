@@ -1,262 +1,284 @@
-"""What text, chats and token files have in common: the interface `Corpus`, and reading its sources part by part."""
+"""A corpus joins sources, and divides them into shards of documents, each a sample from all over them."""
 
 import hashlib
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, ClassVar, Protocol
+import heapq
+import pickle
+from array import array
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate, chain
+from operator import itemgetter
+from tempfile import SpooledTemporaryFile
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from config import DataConfig, UserError, notice
-from data.cursor import Cursor, Tally, WindowStart
-from data.readers import BadRecord, Source
-from data.records import Document, document_text, repair
-from tokenizer import Tokenizer
+from config import RunError, UserError
+from data.records import BadRecord, Document, RecordFormat, repair
+from data.sources import Source
 
+if TYPE_CHECKING:
+    from data.copies import CopyFilter
+
+# A cursor counts sections and shards, so other sizes would move a stored run's place.
+SHARD_BYTES = 12_000_000
+SHARDS_AT_ONCE = 24  # a file that cannot seek is read this far ahead, and dealt into so many shards
+GROUP_LENGTH = 256_000  # characters that are tokenized in one call
+DOCUMENT_OVERHEAD = 32  # what a document counts for besides its text, so that tiny ones cannot fill the memory
 FINGERPRINT_BYTES = 8_000_000
-ALWAYS_TOLERATED = 10  # a fraction of very few records means little
-CHECK_EVERY = 1024  # records between two checks that a file has not changed
-
-# A training sequence, and a function that makes the cursor after it. Only the last of a batch is called, since making
-# a cursor takes about as long as reading a sequence from a token file.
-Placed = tuple[np.ndarray, Callable[[], Cursor]]
+MAX_EMPTY_RECORDS = 1_000_000
 
 
-class Ranks(Protocol):
-    """The processes that share the work of reading and tokenizing."""
+class Part(NamedTuple):
+    """One part of a source."""
+
+    source: Source
+    number: int
 
     @property
-    def rank(self) -> int:
-        """This process's index."""
-
-    @property
-    def size(self) -> int:
-        """The number of processes."""
-
-    def all_gather(self, mine: Any) -> list[Any]:
-        """Every process's value, in the order of the ranks."""
+    def size(self) -> float:
+        """About how many bytes of text it holds."""
+        return self.source.size / self.source.parts
 
 
-@dataclass(frozen=True)
-class StreamSettings:
-    """How a run wants its training sequences, and who helps to make them."""
+class Location(NamedTuple):
+    """Where a record is. Finding its line means reading the file up to it, so that waits for `str`."""
 
-    tokenizer: Tokenizer
-    seq_len: int
-    seed: int
-    epochs: int | None  # None is endless
-    ranks: Ranks | None
-    pool: Executor | None
-    shift: bool  # whether each epoch cuts text at other places
+    part: Part
+    number: int
 
-    def exchange(self, work: Callable[[], Any]) -> list[Any]:
-        """What `work` gives on each rank. A mistake that one rank finds stops them all together."""
-        try:
-            own = work()
-        except UserError as error:
-            own = error
-        results = self.ranks.all_gather(own) if self.ranks else [own]
-        if errors := [result for result in results if isinstance(result, UserError)]:
-            raise errors[0]
-        return results
+    def __str__(self) -> str:
+        return self.part.source.locate(self.part.number, self.number)
 
 
-@dataclass(eq=False)
-class Counts:
-    """What one pass in source order has covered."""
+class Shard(NamedTuple):
+    """Documents, or their tokens, and the fractions of their section at which they start and end."""
 
-    tally: Tally = field(default_factory=Tally)
-    documents: int = 0
-    bytes: int = 0
-    lost: float = 0  # about how many of the bytes the tokens do not stand for
-    truncated: int = 0
+    content: Any
+    start: float
+    end: float
+    is_last: bool
+    bad: int = 0  # records
+    repaired: int = 0
 
 
-class Corpus(ABC):
-    """Several sources, read as one series of parts. `Corpus(...)` itself gives the subclass for `config.format`."""
+def permutation(count: int, *keys: int) -> np.ndarray:
+    """Return a seeded order of `range(count)`. It uses `RandomState`, whose numbers numpy promises never to change."""
+    return np.random.RandomState([word for key in keys for word in divmod(key, 2**32)]).permutation(count)
 
-    by_format: ClassVar[dict[str, type["Corpus"]]] = {}  # `opening.py` fills it
-    holds_token_ids = False
-    truncates = False  # whether a document that is longer than a sequence is cut short
-    can_change_seq_len = False  # in the middle of an epoch
-    version = 3  # of the rules for reading, which a run stores. `older_rules.py` has the earlier ones.
-    fingerprint_prefix = b"version 2"  # stored fingerprints depend on it
 
-    def __new__(cls, sources: Sequence[Source], config: DataConfig, name: str, weight: float = 1.0) -> Any:
-        return super().__new__(cls.by_format[config.format] if cls is Corpus else cls)
+class Corpus:
+    """Sources that are laid end to end, and read as one."""
 
-    def __getnewargs__(self) -> tuple[Any, ...]:
-        return self.sources, self.config, self.name  # for `copy` and `pickle`
+    scale = 1.0  # in a mixture, its fraction of the memory and of the held-out text
 
-    def __init__(self, sources: Sequence[Source], config: DataConfig, name: str, weight: float = 1.0) -> None:
-        self.sources, self.config, self.name, self.weight = sources, config, name, weight
-        self.held_out: dict[Document, int] = {}  # how many leading characters of each may be trained on
-        self.held_out_record: Any = None  # what `hold_out` took, as plain values
-        # In a mixture, a corpus gets only a fraction of the usual buffers, and of the held-out text.
-        self.buffer_scale = self.held_out_scale = 1.0
-        self.reported: set[str] = set()  # the notices so far. The corpora of a run share it.
-        self.first_bad = self._fingerprint = ""
+    def __init__(self, sources: Sequence[Source], record_format: RecordFormat, name: str, weight: float = 1) -> None:
+        self.sources = sources
+        self.format = record_format
+        self.config = record_format.config.data
+        self.name = name
+        self.weight = weight
+        self.starts = [0, *accumulate(source.size for source in sources)]
+        self.size = self.starts[-1]
+        self.has_size = all(source.has_size for source in sources)
+        self.holds_ids = sources[0].holds_ids
+        self.filter: CopyFilter | None = None  # takes out what may not be trained on
+        self.first_bad = ""
 
-        counts = [source.parts for source in sources]
-        self.first_parts = np.cumsum([0, *counts])
-        self.parts = int(self.first_parts[-1])
-        self.has_size = all(source.size is not None for source in sources)
-        self.size = sum(source.size or 0 for source in sources)
-        # The next three have the shape (parts,).
-        sizes = [(source.size or 0) / max(source.parts, 1) if self.has_size else 1 for source in sources]
-        part_sizes = np.repeat(sizes, counts)
-        self.part_fractions = part_sizes / (part_sizes.sum() or 1)
-        self.text_sizes = np.repeat([max(source.text_size(), 1) / max(source.parts, 1) for source in sources], counts)
-        self.is_sequential = np.repeat([not source.can_seek for source in sources], counts)  # read from its start
-
-    @abstractmethod
-    def shuffled(self, cursor: Cursor, settings: StreamSettings) -> Iterator[Placed]:
-        """The training sequences that follow `cursor`."""
-
-    @abstractmethod
-    def in_order(self, tokenizer: Tokenizer, seq_len: int, limit: int | None, counts: Counts) -> Iterator[np.ndarray]:
-        """The validation sequences, within the caps in the settings and `limit` documents. It adds to `counts`."""
-
-    @abstractmethod
-    def hold_out(self, name: str, record: Any = None) -> "Corpus":
-        """Move some data to a validation corpus: what an earlier `held_out_record` names, or else a new choice."""
-
-    @abstractmethod
-    def estimate_tokens(self, tokenizer: Tokenizer) -> int:
-        """The tokens that one epoch predicts."""
-
-    @abstractmethod
-    def describe(self, tokenizer: Tokenizer, seq_len: int, limit: int | None, unseen: set[Any]) -> dict[str, str]:
-        """Statistics of the first `limit` documents, by name. Their `marks_of` are removed from `unseen`."""
-
-    @abstractmethod
-    def examples(self, tokenizer: Tokenizer, seq_len: int) -> Iterator[np.ndarray]:
-        """The documents as encoded text, or the sequences where there are no documents."""
-
-    @abstractmethod
-    def validation_fingerprint(self) -> str:
-        """A hash of what `in_order` covers, wherever it is stored."""
-
-    def sample(self, cap: int) -> tuple[list[Document], float]:
-        """About `cap` characters from all over the corpus, whatever the run's seed, and the fraction that they are."""
-        return [], 0.0
-
-    def carry_over(self, cursor: Cursor, before: tuple[int, int], now: tuple[int, int]) -> Cursor:
-        """The same place, for a run whose (seq_len, seed) is `now`. It finishes the epoch in the order of `before`."""
-        (seq_len, seed), epoch = before, int(cursor.epochs)
-        start = replace(cursor, window=WindowStart(epoch), group=0, offset=0, row=0, epochs=float(epoch), inherited=())
-        has_ended = cursor.epochs == epoch > cursor.window.epoch and not (cursor.row or cursor.inherited)
-        if cursor == start or (has_ended and not self.can_change_seq_len):  # between two epochs
-            return replace(start, order_seed=None)
-        if now[0] != seq_len and not self.can_change_seq_len:
-            raise UserError(
-                f"model.seq_len was {seq_len} and is now {now[0]}, but the checkpoint is in the middle of an epoch of "
-                f"{self.sources[0].name}. The place in token files and in chats depends on seq_len, so data would be "
-                "skipped or repeated. Keep seq_len, or start a new run from these weights with training.init_from."
-            )
-        inherited = (*cursor.inherited, (seq_len, seed, cursor.row)) if cursor.row else cursor.inherited
-        order_seed = seed if cursor.order_seed is None else cursor.order_seed
-        return replace(cursor, row=0, order_seed=order_seed, inherited=inherited)
-
-    def state(self) -> dict[str, Any]:
-        """What it takes to recognise this corpus, and to read it in the same way again."""
-        return {
-            "fingerprint": self.fingerprint(),
-            "weight": self.weight,
-            "version": self.version,
-            "buffer_scale": self.buffer_scale,
-            "held_out_scale": self.held_out_scale,
-            "held_out": self.held_out_record,
-        }
-
+    @cached_property
     def fingerprint(self) -> str:
         """A hash that recognises the data wherever it is stored."""
-        if not self._fingerprint:
-            digest = hashlib.sha256(self.fingerprint_prefix)
-            for source in self.sources:
-                digest.update(source.fingerprint(FINGERPRINT_BYTES // len(self.sources)) + source.text_key.encode())
-            self._fingerprint = digest.hexdigest()
-        return self._fingerprint
+        digest = hashlib.sha256(b"version 2")
+        for source in self.sources:
+            digest.update(source.digest(FINGERPRINT_BYTES // len(self.sources)) + source.options.text_key.encode())
+        return digest.hexdigest()
 
-    def source_of(self, part: int) -> tuple[Source, int]:
-        """The source that a part belongs to, and the part's index in it."""
-        owner = int(np.searchsorted(self.first_parts, part, side="right")) - 1
-        return self.sources[owner], part - int(self.first_parts[owner])
+    @property
+    def shard_bytes(self) -> float:
+        """The size of a shard. All sources of a mixture together take the memory of two single corpora."""
+        return SHARD_BYTES * min(1, 2 * self.scale)
 
-    def read(
-        self, part: int, tally: Tally, skip: int = 0, seed: Sequence[int] | None = None
-    ) -> Iterator[tuple[int, Document, float]]:
-        """The usable documents of a part, each with its record's index and the fraction of the part read so far.
+    @cached_property
+    def sections(self) -> int:
+        """The number of sections. Each is about one shard, unless it has to be larger to hold enough parts."""
+        probed = [self.sources[bisect_right(self.starts, self.size * n // 16) - 1] for n in range(16) if self.size]
+        part_size = sum(source.size / max(1, source.parts) for source in probed) / 16
+        least = self.shard_bytes if self.holds_ids else SHARD_BYTES
+        return max(1, round(self.size / max(least, self.sources[0].slices * part_size)))
 
-        With a `seed`, a source may give the part's records in a shuffled order.
-        """
-        source, part = self.source_of(part)
-        source.check_unchanged()
-        for index, (number, record, fraction) in enumerate(source.read_from(part, skip, seed), skip):
-            if index % CHECK_EVERY == CHECK_EVERY - 1:
-                source.check_unchanged()
+    def ranges(self, section: int) -> list[tuple[int, int]]:
+        """Return a section's ranges of bytes. The corpus is cut into equal stretches, and it has a slice of each."""
+        stretches = 1 if self.holds_ids and self.sections == 1 else self.sources[0].slices
+        count = stretches * self.sections
+        offsets = np.random.RandomState(0).randint(self.sections, size=stretches).tolist()
+        slices = [stretch * self.sections + (section + offset) % self.sections for stretch, offset in enumerate(offsets)]
+        return [(self.size * index // count, self.size * (index + 1) // count) for index in slices]
+
+    def parts_between(self, start: int, end: int) -> Iterator[tuple[Source, int, int]]:
+        """Yield each source that has parts which begin in a range of bytes, with the start and the stop of those."""
+        for index in range(bisect_right(self.starts, start) - 1, bisect_left(self.starts, end)):
+            source = self.sources[index]
+            offsets = (max(0, start - self.starts[index]), min(source.size, end - self.starts[index]))
+            first, last = (-(-offset * source.parts // max(1, source.size)) for offset in offsets)  # rounded up
+            if first < last:
+                yield source, first, last
+
+    def slices(self, section: int) -> list[list[Part]]:
+        """Return the parts of each of a section's slices."""
+        slices = [self.parts_between(start, end) for start, end in self.ranges(section)]
+        return [[Part(source, n) for source, first, last in each for n in range(first, last)] for each in slices]
+
+    def shards(self, section: int) -> Iterator[Shard]:
+        """Yield a section's documents, unfiltered. Its slices are read side by side, if it is too large to hold."""
+        slices = self.slices(section)
+        size = sum(part.size for parts in slices for part in parts)
+        most = SHARD_BYTES * (4 if self.sources[0].is_remote else SHARDS_AT_ONCE)
+        counts: Counter[str] = Counter()
+        readers = [self._read_slice(parts, counts) for parts in slices]
+        stream = heapq.merge(*readers, key=itemgetter(0)) if size > most / 8 else chain(*readers)
+        start = 0.0
+        while True:
+            before = counts.copy()
+            with SpooledTemporaryFile(3 * SHARD_BYTES) as spool:
+                offsets, length = _spool(stream, spool, most)
+                for source in {part.source for parts in slices for part in parts}:
+                    source.check_unchanged()
+                self._check_counts(counts, least=0)
+                is_last = length < most
+                end = 1.0 if is_last else min(1.0, counts["bytes"] / size)
+                hands = np.array_split(permutation(len(offsets), 0), max(1, round(length / self.shard_bytes)))
+                edges = np.linspace(start, end, len(hands) + 1).tolist()
+                for index, hand in enumerate(hands):
+                    documents = [_load(spool, offsets[number]) for number in np.sort(hand)]
+                    new = counts - before if index == 0 else Counter()
+                    ends_section = is_last and index == len(hands) - 1
+                    yield Shard(documents, edges[index], edges[index + 1], ends_section, new["bad"], new["repaired"])
+            if is_last:
+                return
+            start = end
+
+    def _read_slice(self, parts: list[Part], counts: Counter[str]) -> Iterator[tuple[float, int, Document]]:
+        """Yield each document after its length and the slice's pace, by which all slices end at about one time."""
+        size = sum(part.size for part in parts)
+        total = 0
+        for part in parts:
+            for document in self.read(part, counts):
+                length = self.length(document) + DOCUMENT_OVERHEAD
+                yield total / size, length, document
+                total += length
+
+    def read(self, part: Part, counts: Counter[str]) -> Iterator[Document]:
+        """Yield the documents of a part, and add to the `counts` of its records and bytes."""
+        part_size = part.size
+        done = 0.0
+        for number, record, fraction in part.source.read(part.number):
+            counts["records"] += 1
+            counts["bytes"] += int((fraction - done) * part_size)
+            done = fraction
+            location = Location(part, number)
             try:
-                raw = self.to_document(record, source.text_key)
+                if isinstance(record, BadRecord):
+                    raise record
+                document = self.format.read(record, part.source.options.text_key, location)
             except BadRecord as problem:
-                source.check_unchanged()  # the likelier cause
-                self._note_bad(problem, partial(source.locate, part, number), tally)
+                part.source.check_unchanged()  # the likelier cause
+                self.first_bad = self.first_bad or f"{location}: {problem}."
+                if self.config.on_bad_record == "error":
+                    raise UserError(f"{location}: {problem}. Mend it, or set data.on_bad_record to skip.") from None
+                counts["bad"] += 1
+                self._check_counts(counts, least=10_000)  # one bad stretch at the start is not enough
                 continue
-            document = whole = repair(raw)
-            if self.held_out:
-                document = document[: self.held_out.get(document)]
-            if document:
-                yield index, document, fraction
-            # Counted last, so that a reader who stops at a document has counted exactly what came before it.
-            tally.records += 1
-            tally.repaired += whole is not raw
-        source.check_unchanged()
+            if not document:
+                counts["empty"] += 1
+                self._check_counts(counts, least=10_000)
+            elif isinstance(document, str):
+                repaired = repair(document)
+                counts["repaired"] += repaired is not document
+                yield repaired
+            else:
+                yield document
+        counts["bytes"] += int((1 - done) * part_size)
 
-    def read_from(self, first_part: int, skip: int, tally: Tally) -> Iterator[tuple[int, int, Document]]:
-        """The documents in source order from record `skip` of `first_part`, each with its part and its record."""
-        for part in range(first_part, self.parts):
-            for record, document, _ in self.read(part, tally, skip if part == first_part else 0):
-                yield part, record, document
-
-    def documents(self, tally: Tally | None = None) -> Iterator[Document]:
-        """Every document, in source order."""
-        tally = tally or Tally()
-        yield from (document for _, _, document in self.read_from(0, 0, tally))
-        self.check_bad_share(tally)
-
-    def to_document(self, record: Any, text_key: str) -> Document:
-        """The document in a record. Raises `BadRecord`."""
-        return document_text(record, text_key)
-
-    def check_bad_share(self, tally: Tally, complete: bool = True) -> None:
-        """Stop if too many records are bad. Before the pass is `complete`, one bad stretch is not enough."""
-        fraction = self.config.max_bad_share
-        if tally.bad > max(ALWAYS_TOLERATED, fraction * max(tally.records, 0 if complete else 10_000)):
+    def _check_counts(self, counts: Counter[str], least: int) -> None:
+        share = self.config.max_bad_share
+        if counts["bad"] > max(10, share * max(counts["records"], least)):
             raise UserError(
-                f"{tally.bad} of {tally.records} records are bad, which is over data.max_bad_share ({fraction:.0%}). "
-                f"The first is {self.first_bad}"
+                f"{counts['bad']} of {counts['records']} records are bad, which is over data.max_bad_share "
+                f"({share:.0%}). The first is {self.first_bad}"
             )
+        if counts["empty"] > max(MAX_EMPTY_RECORDS, 0.99 * counts["records"]):
+            raise UserError(f"{self.sources[0].name} has over {MAX_EMPTY_RECORDS:,} empty records, the limit.")
 
-    def report_once(self, message: str) -> None:
-        """Print a notice, unless a corpus of this run already has."""
-        if message not in self.reported:
-            self.reported.add(message)
-            notice(message)
+    def parts(self) -> Iterator[Part]:
+        """Yield all parts, in source order."""
+        return (Part(source, number) for source in self.sources for number in range(source.parts))
+
+    def documents(self, counts: Counter[str] | None = None) -> Iterator[Document]:
+        """Yield every document in source order. A training corpus gives only what may be trained on."""
+        counts = Counter() if counts is None else counts
+        for part in self.parts():
+            part.source.check_unchanged()
+            documents = self.read(part, counts)
+            yield from chain.from_iterable(map(self.usable, self.groups(documents))) if self.filter else documents
+            part.source.check_unchanged()
+        self._check_counts(counts, least=0)
+
+    def usable(self, documents: list[Document]) -> list[Document]:
+        """Return the documents without those that are held out, and without copies of validation text."""
+        return self.filter.apply(documents)[0] if self.filter else documents
+
+    def length(self, document: Document) -> int:
+        """Count a document's characters."""
+        return len(document) if isinstance(document, str) else sum(map(len, self.format.texts(document)))
+
+    def groups(self, documents: Iterable[Document]) -> Iterator[list[Document]]:
+        """Yield the documents in lists of about `GROUP_LENGTH` characters."""
+        group = []
+        length = 0
+        for document in documents:
+            group.append(document)
+            length += self.length(document) + DOCUMENT_OVERHEAD
+            if length >= GROUP_LENGTH:
+                yield group
+                group = []
+                length = 0
+        if group:
+            yield group
+
+    @cached_property
+    def sample(self) -> tuple[Shard, float]:
+        """The first shard, which depends on no seed, and the fraction of the corpus that it is."""
+        for section in range(self.sections):
+            shard = next(self.shards(section))
+            if shard.content:
+                size = sum(part.size for parts in self.slices(section) for part in parts)
+                return shard, 1.0 if self.sections == 1 and shard.is_last else shard.end * size / self.size
+        raise self.empty_error()
 
     def empty_error(self) -> UserError:
-        """The error for a corpus that has no documents."""
+        """Make the error for a corpus that has no documents."""
         names = ", ".join(source.name for source in self.sources[:3])
         return UserError(f"There is no usable document in {names}: every record is empty, bad or held out.")
 
-    def _note_bad(self, problem: BadRecord, where: Callable[[], str], tally: Tally) -> None:
-        """`where` is a function, since finding a line's number means reading the file up to it."""
-        if self.config.on_bad_record == "error":
-            raise UserError(f"{where()}: {problem}. Mend the record, or set data.on_bad_record to skip.")
-        if not self.first_bad:
-            self.first_bad = f"{where()}: {problem}."
-            notice(f"Skipping bad records. The first is {self.first_bad}")
-        tally.records += 1
-        tally.bad += 1
-        self.check_bad_share(tally, complete=False)
+
+def _spool(stream: Iterator[tuple[float, int, Document]], spool: Any, most: int) -> tuple["array[int]", int]:
+    """Put about `most` characters of documents aside. Return where each one is, and their length."""
+    offsets = array("q")
+    total = 0
+    for _, length, document in stream:
+        offsets.append(spool.tell())
+        try:
+            spool.write(pickle.dumps(document))
+        except OSError as error:
+            raise RunError(f"Shuffling needs a temporary file: {error}. Free the disk, or set TMPDIR.") from None
+        total += length
+        if total >= most:
+            break
+    return offsets, total
+
+
+def _load(spool: Any, offset: int) -> Document:
+    spool.seek(offset)
+    return pickle.load(spool)  # from this process's own file, which has no name

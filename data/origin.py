@@ -1,8 +1,10 @@
 """Downloading the files that a settings file's origin describes: resumably, atomically, and reversibly."""
 
+import hashlib
 import json
 import os
-import sys
+from collections import Counter
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,16 +15,13 @@ from tqdm import tqdm
 
 from checkpoint import write_atomically
 from config import DataConfig, UserError, notice, read_json
-from data.corpus import Corpus
-from data.cursor import Tally
-from data.opening import open_corpus
-from data.records import Document, content_hash
-from data.splits import opener_for
-from tokenizer import ContextMessage
+from data.corpus import Corpus, Part
+from data.opening import Opener
+from data.records import RecordFormat
 
 
 def _downloads(config: DataConfig) -> list[tuple[Path, int]]:
-    """Each file to write, with its number of documents. Validation comes first, so that training can avoid it."""
+    """Return each file to write, with its number of documents. Validation comes first, so that training avoids it."""
     if config.origin is None or not _is_one_jsonl_file(config.train):
         return []
     wanted = ((config.validation, config.origin.validation_documents), (config.train, config.origin.train_documents))
@@ -33,110 +32,104 @@ def _is_one_jsonl_file(source: object) -> bool:
     return isinstance(source, str) and source.lower().endswith(".jsonl") and not set(source) & set("*?[")
 
 
+def _beside(path: Path, ending: str) -> Path:
+    return path.with_name(f"{path.name}.{ending}")
+
+
 def missing_downloads(config: DataConfig) -> list[Path]:
-    """The files that `data.origin` would have to supply."""
-    return [path for path, _ in _downloads(config) if not path.exists()]
+    """Return the files that `data.origin` would have to supply. One with another name is likelier a typo."""
+    missing = [path for path, _ in _downloads(config) if not path.exists()]
+    names = config.origin.file_names if config.origin else None
+    for path in missing:
+        if names and path.name not in names:
+            raise UserError(
+                f"{path} does not exist. Relative paths start from {Path.cwd()}. To download data.origin under this "
+                f"name, add it to data.origin.file_names, which has {' and '.join(names)}."
+            )
+    return missing
 
 
 def without_unused_origin(config: DataConfig) -> DataConfig:
     """If `data.train` is the user's own data, the origin's validation file has no use, and is not downloaded."""
-    if config.origin is None or not config.origin.validation_documents or not _is_one_jsonl_file(config.validation):
-        return config
 
     def is_from_origin(source: object) -> bool:
         path = Path(str(source)).expanduser()
         return _is_one_jsonl_file(source) and (not path.exists() or _beside(path, "download.json").exists())
 
-    if is_from_origin(config.train) or not is_from_origin(config.validation):
-        return config
-    return config.model_copy(update={"origin": None, "validation": None})
+    has_validation = config.origin and config.origin.validation_documents and is_from_origin(config.validation)
+    is_unused = has_validation and not is_from_origin(config.train)
+    return config.model_copy(update={"origin": None, "validation": None}) if is_unused else config
 
 
-def _beside(path: Path, ending: str) -> Path:
-    return path.with_name(f"{path.name}.{ending}")
-
-
-def download_missing(config: DataConfig) -> None:
+def download_missing(record_format: RecordFormat) -> None:
     """Download the files that are missing from `data.origin`, or finish an interrupted download."""
-    missing = missing_downloads(config)
-    if not missing or config.origin is None:
-        return
-    names = " and ".join(map(str, missing))
-    notice(f"Missing: {names}. Downloading from data.origin, as `python prepare.py` does.")
-    # An interrupted download goes on at its own commit, and is read by the rules that it began with.
-    receipts = [_beside(path, "download.json") for path in missing if _beside(path, "partial").exists()]
-    opener = opener_for(config, [read_json(receipt) for receipt in receipts if receipt.exists()][:1])
-    try:
-        corpus = opener.open(config.origin.source, "origin")
-    except UserError as error:
-        raise UserError(
-            f"{error}\nTo get {names}, run `python prepare.py` with the same --config where the origin can be reached. "
-            "Or use your own data: --set data.train=FILE --set data.validation=FILE"
-        ) from None
-    avoid: set[bytes] = set()
-    files = _downloads(config)
-    for path, count in files:
+    config = record_format.config.data
+    for path, count in _downloads(config):
+        if config.origin is None or path not in missing_downloads(config):
+            continue
+        notice(f"{path} is missing. Downloading it from data.origin.")
+        receipt = _beside(path, "download.json")
+        saved = read_json(receipt) if receipt.exists() and _beside(path, "partial").exists() else {}
+        opener = Opener(record_format, saved.get("commits"))  # an interrupted download goes on at its own commit
+        try:
+            corpus = opener.join(opener.open(config.origin.source), "origin")
+        except UserError as error:
+            raise UserError(
+                f"{error}\nTo get {path}, run `python prepare.py` with the same --config where the origin can be "
+                "reached. Or use your own data: --set data.train=FILE --set data.validation=FILE"
+            ) from None
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(_beside(path, "lock")):
             if not path.exists():
-                # A validation file that is made after the training file must avoid that too.
-                for other in (other for other, _ in files if other.exists()):
-                    avoid |= set(map(content_hash, open_corpus(str(other), config, "").documents(Tally())))
+                avoid = set()
+                for other in (other for other, _ in _downloads(config) if other.exists()):
+                    lines = _lines(opener.join(opener.open(str(other)), ""), [0, 0, 0])
+                    avoid |= {hashlib.sha256(line).digest() for _, line in lines}
                 _download(corpus, path, count, avoid, opener.commits)
         _beside(path, "lock").unlink(missing_ok=True)
 
 
+def _lines(corpus: Corpus, place: list[int]) -> Iterator[tuple[list[int], bytes]]:
+    """Yield each document from a place on as a line of JSON, with the source, part and document that follow it."""
+    for index, source in islice(enumerate(corpus.sources), place[0], None):
+        for part in range(place[1] if index == place[0] else 0, source.parts):
+            for number, document in enumerate(corpus.read(Part(source, part), Counter()), 1):
+                if [index, part, number] > place:
+                    yield [index, part, number], orjson.dumps(corpus.format.to_record(document)) + b"\n"
+
+
 def _download(corpus: Corpus, path: Path, count: int, avoid: set[bytes], commits: dict[str, str]) -> None:
-    """Write to a partial file, note the place after each thousand documents, and rename at the end."""
-    partial, receipt = _beside(path, "partial"), _beside(path, "download.json")
-    place = {"origin": corpus.fingerprint(), "part": 0, "record": 0, "documents": 0, "bytes": 0}
-    place |= corpus.state() | {"commits": commits}
-    saved: dict[str, Any] = read_json(receipt) if receipt.exists() and partial.exists() else place
-    if saved["origin"] == place["origin"] and saved["documents"] <= count and saved is not place:
-        notice(f"Resuming the download of {path} after {saved['documents']:,} documents.")
-    else:
-        saved = place
-    done, rest = saved["documents"], corpus.read_from(saved["part"], saved["record"], Tally())
-    records = ((part, index, document) for part, index, document in rest if content_hash(document) not in avoid)
-    write_atomically(receipt, json.dumps(saved))
-    bar = tqdm(desc=path.name, total=count, initial=done, unit=" documents", disable=not sys.stderr.isatty())
+    """Write to a partial file, note the place after each thousand documents, and rename the file at the end."""
+    partial = _beside(path, "partial")
+    receipt = _beside(path, "download.json")
+    noted: dict[str, Any] = read_json(receipt) if receipt.exists() and partial.exists() else {}
+    if noted.get("origin") != corpus.fingerprint or "place" not in noted or noted["documents"] > count:
+        noted = {"origin": corpus.fingerprint, "commits": commits, "place": [0, 0, 0], "documents": 0, "bytes": 0}
+    lines = (each for each in _lines(corpus, noted["place"]) if hashlib.sha256(each[1]).digest() not in avoid)
+    write_atomically(receipt, json.dumps(noted))
+    bar = tqdm(desc=path.name, total=count, initial=noted["documents"], unit=" documents", disable=None)
     with bar, open(partial, "ab") as file:
-        file.truncate(saved["bytes"])
-        while chunk := list(islice(records, min(1000, count - done))):
-            file.writelines(as_line(document, corpus.config.text_key) for _, _, document in chunk)
+        file.truncate(noted["bytes"])
+        while chunk := list(islice(lines, min(1000, count - noted["documents"]))):
+            file.writelines(line for _, line in chunk)
             file.flush()
             os.fsync(file.fileno())
-            done += len(chunk)
-            part, index, _ = chunk[-1]
-            progress = {"part": part, "record": index + 1, "documents": done, "bytes": file.tell()}
-            write_atomically(receipt, json.dumps(place | progress))
+            noted |= {"place": chunk[-1][0], "documents": noted["documents"] + len(chunk), "bytes": file.tell()}
+            write_atomically(receipt, json.dumps(noted))
             bar.update(len(chunk))
-    if done < count:
-        notice(f"The origin had only {done:,} of the {count:,} documents for {path}.")
-    write_atomically(receipt, json.dumps(read_json(receipt) | {"modified": partial.stat().st_mtime_ns}))
+    write_atomically(receipt, json.dumps(noted | {"modified": partial.stat().st_mtime_ns}))
     partial.replace(path)
 
 
-def as_line(document: Document, text_key: str) -> bytes:
-    """A document as a line of JSONL."""
-    if isinstance(document, str):
-        return orjson.dumps({text_key: document}) + b"\n"
-    turns = [turn._asdict() | ({"weight": 0} if isinstance(turn, ContextMessage) else {}) for turn in document]
-    return orjson.dumps({"messages": turns}) + b"\n"
-
-
 def remove_downloads(config: DataConfig) -> list[Path]:
-    """Remove the files that have a receipt and are still as they were downloaded."""
+    """Remove the files that have a receipt and are still as they were downloaded, and return them."""
     removed = []
     for path, _ in _downloads(config):
         receipt = _beside(path, "download.json")
-        if not receipt.exists():
-            continue
-        noted = read_json(receipt)
-        if path.exists() and (path.stat().st_size, path.stat().st_mtime_ns) != (noted["bytes"], noted.get("modified")):
-            notice(f"Keeping {path}, which has changed since it was downloaded.")
-            continue
-        for file in filter(Path.exists, (path, _beside(path, "partial"), receipt)):
-            file.unlink()
-            removed.append(file)
+        noted = read_json(receipt) if receipt.exists() else {}
+        status = path.stat() if path.exists() else None
+        if noted and (not status or (status.st_size, status.st_mtime_ns) == (noted["bytes"], noted.get("modified"))):
+            removed += filter(Path.exists, (path, _beside(path, "partial"), receipt))
+    for path in removed:
+        path.unlink()
     return removed

@@ -1,125 +1,118 @@
-"""Documents, which are texts or conversations, and the fields of the records that they come from."""
+"""What a record means, and how it becomes tokens. By default it is a text, and an add-on may make it something else."""
 
-import hashlib
-import json
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from typing import Any
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from config import UserError
-from data.readers import BadRecord
-from tokenizer import Conversation
+import numpy as np
 
-Document = str | Conversation
+from config import Config
+from tokenizer import Tokenizer
 
+Document = Any  # what `RecordFormat.read` makes of a record. It can be pickled.
 SURROGATE = re.compile("[\ud800-\udfff]")
 
-TURN_LIST_KEYS = ("messages", "conversations", "conversation")
-CHAT_KEYS = {*TURN_LIST_KEYS, "instruction", "question", "prompt"}
 
-
-def document_length(document: Document) -> int:
-    """In characters."""
-    return len(document) if isinstance(document, str) else sum(map(len, document_texts(document)))
-
-
-def document_texts(*documents: Document) -> list[str]:
-    """The text of each document, or the texts of a conversation's turns."""
-    texts = []
-    for document in documents:
-        if isinstance(document, str):
-            texts.append(document)
-        else:
-            texts += [text for message in document for text in (message.reasoning, message.content) if text]
-    return texts
-
-
-def document_bytes(*documents: Document) -> int:
-    """The size of the documents' text in UTF-8."""
-    return sum(len(text.encode()) for text in document_texts(*documents))
-
-
-def content_hash(document: Document) -> bytes:
-    """A hash of a document's text."""
-    return hashlib.sha256("\0".join(document_texts(document)).encode()).digest()
-
-
-def document_text(record: Any, text_key: str) -> str:
-    """The text in a record. Raises `BadRecord`."""
-    if isinstance(record, str):
-        return record
-    if (name := find_key(require_object(record), text_key)) is None:
-        is_chat = CHAT_KEYS.intersection(str(name).strip().casefold() for name in record)
-        remedy = "For chat rows, set data.format to chat" if is_chat else "Name the right one in data.text_key"
-        raise BadRecord(f"there is no field {text_key!r}, only {list(record)[:20]}. {remedy}")
-    return require_text(record[name], name)
-
-
-def repair(document: Document) -> Document:
-    """Half an emoji, which no encoding can hold, becomes U+FFFD. A sound document is returned as it is."""
-    try:
-        for text in document_texts(document):
-            text.encode()
-        return document
-    except UnicodeEncodeError:
-        if isinstance(document, str):
-            return SURROGATE.sub("\ufffd", document)
-        return tuple(type(message)(*(SURROGATE.sub("\ufffd", text) for text in message)) for message in document)
-
-
-@contextmanager
-def refusing_bad_record(locate: Callable[[], str]) -> Iterator[None]:
-    """For rows of which none may be skipped. A `BadRecord` becomes an error that says where it is."""
-    try:
-        yield
-    except BadRecord as problem:
-        raise UserError(f"{locate()}: {problem}.") from None
+class BadRecord(Exception):
+    """Why a record cannot be used. The corpus adds the file and the line, and then stops or skips it."""
 
 
 def require_object(record: Any) -> Mapping[str, Any]:
-    """The record, if it has named fields. One that its reader has found bad is raised."""
-    if isinstance(record, BadRecord):
-        raise record
+    """Return the record, if it has named fields."""
     if not isinstance(record, Mapping):
-        raise BadRecord(f"expected an object with named fields, not {str(record)[:40]!r}")
+        raise BadRecord(f"expected an object with named fields, not {reprlib.repr(record)}")
     return record
 
 
+def require_text(value: Any, key: str) -> str:
+    """Return the value of the field `key`, if it is a string."""
+    if not isinstance(value, str):
+        raise BadRecord(f"the field {key!r} must be a string, but is {reprlib.repr(value)}")
+    return value
+
+
 def find_key(record: Mapping[str, Any], key: str) -> str | None:
-    """The key itself, or the one key that differs from it only in case or surrounding spaces."""
+    """Return the key itself, or the one key that differs from it only in case or surrounding spaces."""
     if key in record:
         return key
-    matches = [name for name in record if name.strip().casefold() == key.casefold()]
+    matches = [name for name in record if str(name).strip().casefold() == key.casefold()]
     if len(matches) > 1:
-        raise BadRecord(f"{' and '.join(map(repr, matches))} could each be {key!r}; name one exactly")
+        raise BadRecord(f"the fields {matches} could each be {key!r}. Name one exactly")
     return matches[0] if matches else None
 
 
-def optional_field(record: Mapping[str, Any], *keys: str) -> Any:
-    """The first of these fields that has a value."""
-    values = (record[name] for key in keys if (name := find_key(record, key)))
-    return next((value for value in values if value is not None and value != ""), None)
+def repair(text: str) -> str:
+    """Replace half an emoji, which no encoding can hold, with U+FFFD. A sound text is returned as it is."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return SURROGATE.sub("\ufffd", text)
+    return text
 
 
-def text_field(record: Mapping[str, Any], key: str) -> str:
-    """The string in a field that must exist."""
-    name = find_key(record, key)
-    if name is None:
-        raise BadRecord(f"there is no field {key!r}, only {list(record)[:20]}")
-    return require_text(record[name], name)
+class Encoded(NamedTuple):
+    """The tokens of several documents, one after another."""
+
+    ids: np.ndarray  # (tokens,)
+    lengths: np.ndarray  # (documents,)
+    is_learned: np.ndarray  # (tokens,), whether each counts in the loss
+    is_cut: np.ndarray  # (documents,), whether each has lost text, so as to fit a sequence
 
 
-def as_list(value: Any) -> list[Any] | None:
-    """The value if it is a list, which a table holds as JSON text."""
-    if isinstance(value, str):
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value)
-    return value if isinstance(value, list) else None
+class RecordFormat:
+    """Reads records as texts, which run on from one sequence to the next."""
 
+    keeps_whole = False  # whether each document has to fit into one sequence
+    columns: Sequence[str] = ()  # the fields by which a table's header is recognised, if not by `data.text_key`
+    date: str | None = None  # the day on which the run began
 
-def require_text(value: Any, key: str) -> str:
-    """The value of the field `key`, if it is a string."""
-    if not isinstance(value, str):
-        raise BadRecord(f"the field {key!r} must be a string, but is {json.dumps(value, default=str)[:40]}")
-    return value
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    def read(self, record: Any, text_key: str, location: object) -> Document:
+        """Return a record's document, or an empty one to pass over it. `str(location)` names its file and line."""
+        if isinstance(record, str):
+            return record
+        name = find_key(require_object(record), text_key)
+        if name is None:
+            remedy = "Name the right one in data.text_key, or for chat rows set data.format to chat"
+            raise BadRecord(f"there is no field {text_key!r}, only {list(record)[:20]}. {remedy}")
+        return require_text(record[name], name)
+
+    def texts(self, document: Document) -> list[str]:
+        """Return all the text of a document."""
+        return [document]
+
+    def key(self, document: Document) -> str:
+        """Return the text by which a document is held out, and by which its copies are recognised."""
+        return document
+
+    def to_record(self, document: Document) -> dict[str, Any]:
+        """Return a record that is read as this document."""
+        return {self.config.data.text_key: document}
+
+    def encode(self, documents: Sequence[Document], tokenizer: Tokenizer, seq_len: int | None) -> Encoded:
+        """Put each text between a start and an end token. Only a format that `keeps_whole` needs `seq_len`."""
+        texts = tokenizer.encode_batch(documents)
+        start = np.int32(tokenizer.bos_id).tobytes()
+        end = np.int32(tokenizer.eos_id).tobytes()
+        ids = np.frombuffer(start + (end + start).join(texts) + end, np.int32)
+        lengths = np.array([len(text) + 2 for text in texts])
+        return Encoded(ids, lengths, np.ones(len(ids), bool), np.zeros(len(texts), bool))
+
+    def count_tokens(self, documents: Sequence[Document], tokenizer: Tokenizer) -> int:
+        """Count the tokens that these documents add to an epoch."""
+        return len(self.encode(documents, tokenizer, None).ids)
+
+    def count_cut(self, documents: Sequence[Document], tokenizer: Tokenizer, seq_len: int) -> int:
+        """Count the documents that lose text so as to fit a sequence."""
+        return 0
+
+    def encoding_settings(self, tokenizer: Tokenizer, seq_len: int) -> object:
+        """Return all else that decides the tokens, besides the data and the vocabulary. It names the cached ones."""
+        return None
+
+    def held_out_before_format_4(self, documents: Any) -> list[Document] | None:
+        """Return what older releases held out of these documents, if they had a rule of their own for this format."""
+        return None

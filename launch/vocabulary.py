@@ -1,19 +1,18 @@
 """Which tokenizer a run uses."""
 
 import json
+import re
 from pathlib import Path
 
 from filelock import FileLock
 
 from checkpoint import RunFolder, write_atomically
 from checkpoint.run_folder import TOKENIZER_NOTE
-from config import Config, TokenizerConfig, UserError, notice, read_json
+from config import Config, TokenizerConfig, UserError, read_json
 from data import Splits
-from data.checks import character_level
-from interop.loading import looks_like_hub_name
 from tokenizer import Tokenizer, adopt_tokenizer, train_tokenizer
 from tokenizer.bpe import read_backend
-from tokenizer.learning import end_of_text_names, locate_tokenizer
+from tokenizer.learning import ABOUT_META_PKL, end_of_text_names, locate_tokenizer
 
 
 def names_a_tokenizer(settings: TokenizerConfig) -> bool:
@@ -46,12 +45,19 @@ def find_tokenizer(config: Config, splits: Splits, write: bool) -> Tokenizer:
     settings = config.tokenizer
     path = locate_tokenizer(settings.file) if settings.file else None
     if splits.token_corpora():
-        return _tokenizer_of_token_files(splits, path, settings)
+        tokenizer = _tokenizer_of_token_files(splits, path, settings)
+        for corpus in splits.token_corpora():
+            corpus.check_tokenizer(tokenizer)
+        return tokenizer
     if path is None:
         return _tokenizer_of_run_folder(config, splits, write)
     if path.exists():
         return adopt_tokenizer(path, settings.special_tokens)
-    _point_out_hub_prefix(str(settings.file))
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(settings.file)) and path.suffix != ".json" and not path.parent.exists():
+        raise UserError(
+            f"tokenizer.file is {path}, and there is no such file. For the tokenizer on the Hub, write hf:{path}. "
+            "To train a new one and save it there, end the name in .json."
+        )
     if not write:
         return _train(splits, settings)
     # Runs that start together, as in a job array, must all get the one tokenizer that ends up in the file.
@@ -64,18 +70,6 @@ def find_tokenizer(config: Config, splits: Splits, write: bool) -> Tokenizer:
         return tokenizer
 
 
-def _point_out_hub_prefix(file: str) -> None:
-    """A Hub name without `hf:` would be taken for the place to save a new tokenizer."""
-    if file.lower().endswith(".json"):
-        return
-    if looks_like_hub_name(file):
-        raise UserError(
-            f"tokenizer.file is {file}, and there is no such file. For the tokenizer on the Hub, write hf:{file}. "
-            "To train a new one and save it there, end the name in .json."
-        )
-    notice(f"There is no file {file}, so a new tokenizer is trained for it. One from the Hub is written hf:owner/name.")
-
-
 def _train(splits: Splits, settings: TokenizerConfig) -> Tokenizer:
     return train_tokenizer(splits.tokenizer_sample(settings.sample_bytes), settings)
 
@@ -83,7 +77,7 @@ def _train(splits: Splits, settings: TokenizerConfig) -> Tokenizer:
 def _tokenizer_of_run_folder(config: Config, splits: Splits, write: bool) -> Tokenizer:
     """The one that `prepare.py` or an earlier start has trained with the same data and settings, or a new one."""
     settings, folder = config.tokenizer, RunFolder(config.run_dir).path
-    fingerprints = [corpus.fingerprint() for corpus in splits.train]
+    fingerprints = [corpus.fingerprint for corpus in splits.train]
     recipe = {"settings": settings.model_dump(), "data": fingerprints, "held_out": config.data.validation is None}
     note, path = folder / TOKENIZER_NOTE, folder / "tokenizer.json"
     if note.exists() and path.exists():
@@ -99,16 +93,17 @@ def _tokenizer_of_run_folder(config: Config, splits: Splits, write: bool) -> Tok
 
 def _tokenizer_of_token_files(splits: Splits, path: Path | None, settings: TokenizerConfig) -> Tokenizer:
     corpora = splits.token_corpora()
-    for folder, own in (item for corpus in corpora for item in corpus.tokenizers.items()):
+    for folder, _ in (listing for corpus in corpora for listing in corpus.listings):
+        own = Tokenizer.load(folder)
         if path and path.exists() and not _is_adopted_from(own, path, settings):
             raise UserError(
                 f"The token files in {folder} were not written with the tokenizer in {settings.file}. "
                 "They bring their own, so leave tokenizer.file out."
             )
         return own
+    if corpora[0].files[0].path.with_name("meta.pkl").exists():  # such ids would pass as those of any tokenizer
+        raise UserError(f"{corpora[0].files[0].name} lies beside a meta.pkl. {ABOUT_META_PKL}")
     if path is None or not path.exists():
-        if advice := character_level(corpora[0]):
-            raise UserError(advice)
         raise UserError(
             f"{corpora[0].files[0].name} holds token ids, so tokenizer.file has to name the existing tokenizer that "
             "wrote them. For the GPT-2 files of nanoGPT and llm.c, that is hf:openai-community/gpt2."

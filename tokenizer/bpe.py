@@ -4,31 +4,21 @@ import hashlib
 import json
 import re
 from array import array
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Self
+from unicodedata import normalize
 
 import numpy as np
 import tokenizers
 
 from config import UserError, read_json
 
-SPECIAL_TOKENS = (
-    "<s>",
-    "</s>",
-    "<pad>",
-    "<unk>",
-    "<mask>",
-    "<user>",
-    "<ai>",
-    "<search_start>",
-    "<search_end>",
-    "<think>",
-    "</think>",
-)
-
+CHAT_TOKENS = ("<user>", "<ai>", "<search_start>", "<search_end>", "<think>", "</think>")
+SPECIAL_TOKENS = ("<s>", "</s>", "<pad>", "<unk>", "<mask>", *CHAT_TOKENS)
 PIECE_LENGTH = 65_536  # longer texts are encoded in pieces, on several cores and in bounded memory
 CALL_LENGTH = 1_000_000  # the library needs about 100 bytes for each token of one call
 # Every GPT-style split pattern ends a pre-token between a letter and one of these marks.
@@ -102,7 +92,9 @@ class Tokenizer:
 
     def _calls(self, texts: Sequence[str]) -> Iterator[tuple[list[int], list[str]]]:
         """Pieces to encode at once, each with the index of its text."""
-        owners, pieces, length = [], [], 0
+        owners: list[int] = []
+        pieces: list[str] = []
+        length = 0
         for index, text in enumerate(texts):
             for piece in cut_text(text, PIECE_LENGTH) if self.can_cut else [text]:
                 owners.append(index)
@@ -110,7 +102,9 @@ class Tokenizer:
                 length += len(piece)
                 if length >= CALL_LENGTH:
                     yield owners, pieces
-                    owners, pieces, length = [], [], 0
+                    owners = []
+                    pieces = []
+                    length = 0
         yield owners, pieces
 
     def encode_prompt(self, text: str) -> list[int]:
@@ -137,6 +131,21 @@ class Tokenizer:
             lengths[index] = 0 if added.special else len(added.content.encode())
         return lengths
 
+    def lost_fraction(self, texts: Sequence[str]) -> float:
+        """Return the fraction of a sample's characters that is lost. Composing a letter with its accent loses none."""
+        sample = [normalize("NFC", text[:2000]) for text in texts[:: len(texts) // 20 + 1]]
+        decoded = map(self.decode, self.encode_batch(sample))
+        lost = sum((Counter(text) - Counter(result)).total() for text, result in zip(sample, decoded, strict=True))
+        return lost / max(1, sum(map(len, sample)))
+
+    def describe_faults(self, texts: Sequence[str]) -> str:
+        """Say if it loses text, or makes control tokens from text, as the tokenizers that we train never do."""
+        lost = self.lost_fraction(texts)
+        faults = [f"loses {lost:.1%} of the text, which rules out bits per byte"] if lost >= 0.001 else []
+        # Some kinds of model, such as Unigram and WordLevel, have the special tokens among their ordinary entries.
+        made = [name for name, index in self.special_ids.items() if index in self.encode(f"{name} a {name} a")]
+        return ", and ".join(faults + [f"makes control tokens from the text {' '.join(made[:8])}"] * bool(made))
+
     @cached_property
     def fingerprint(self) -> str:
         """Equal for tokenizers that give equal ids, however their files are laid out."""
@@ -156,12 +165,10 @@ class Tokenizer:
         return cls(read_backend(folder / "tokenizer.json").to_str(), conventions)
 
 
-def remove_dropout(backend: tokenizers.Tokenizer) -> bool:
-    """Turn off BPE dropout, which gives a text other ids each time. Returns whether it was on."""
-    had_dropout = bool(getattr(backend.model, "dropout", None))
-    if had_dropout:
+def remove_dropout(backend: tokenizers.Tokenizer) -> None:
+    """Turn off BPE dropout, which gives a text other ids each time."""
+    if getattr(backend.model, "dropout", None):
         backend.model.dropout = None
-    return had_dropout
 
 
 def mark_special(backend: tokenizers.Tokenizer, tokens: Iterable[str]) -> None:

@@ -1,6 +1,5 @@
 """Making a tokenizer: learn one from text, or adopt a user's `tokenizer.json`."""
 
-import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from tqdm import tqdm
 
 from config import TokenizerConfig, UserError, import_extra, notice
 from tokenizer.bpe import SPECIAL_TOKENS, Conventions, Tokenizer, cut_text, read_backend, remove_dropout
-from tokenizer.chat import NATIVE_TEMPLATE
+from tokenizer.templates import NATIVE_TEMPLATE
 
 # llama.cpp has these two patterns built in, and cannot be given another. Qwen3.5's keeps combining marks with their
 # letters. Qwen2's, which stored tokenizers may have, cuts a word at each mark, such as a vowel sign of Hindi or Thai.
@@ -47,14 +46,11 @@ def train_tokenizer(texts: Iterable[str], config: TokenizerConfig) -> Tokenizer:
     )
     notice(f"Training a tokenizer of up to {config.vocab_size:,} entries.")
     backend.train_from_iterator(_capped_pieces(texts, config.sample_bytes), trainer)
-    if backend.get_vocab_size() < config.vocab_size:
-        notice(f"The text gave only {backend.get_vocab_size():,} entries.")
     return Tokenizer(backend.to_str(), Conventions(NATIVE_TEMPLATE))
 
 
 def _capped_pieces(texts: Iterable[str], cap: int) -> Iterator[str]:
-    total = min(cap, sum(len(text.encode()) for text in texts)) if isinstance(texts, list) else cap
-    with tqdm(desc="Tokenizer", total=total, unit="B", unit_scale=True, disable=not sys.stderr.isatty()) as bar:
+    with tqdm(desc="Tokenizer", unit="B", unit_scale=True, leave=False, disable=None) as bar:
         for text in texts:
             for piece in cut_text(text, LONGEST_WORD):
                 yield piece
@@ -74,14 +70,15 @@ def adopt_tokenizer(path: Path, renamed: dict[str, str]) -> Tokenizer:
         if backend.token_to_id(theirs) is None:
             raise UserError(f"tokenizer.special_tokens names {theirs!r}, which is not in {path}.")
     names = [renamed.get(name, name) for name in SPECIAL_TOKENS]
-    if missing := [name for name in names if backend.token_to_id(name) is None]:
-        notice(f"{path} lacks {' '.join(missing)}. They are appended to this run's copy.")
-    if remove_dropout(backend):
-        notice(f"{path} has BPE dropout. It is turned off in this run's copy, so that a text always has the same ids.")
+    remove_dropout(backend)
     backend.add_special_tokens(names)
-    return Tokenizer(
-        backend.to_str(), Conventions(NATIVE_TEMPLATE, bos_token=names[0], eos_token=names[1], pad_token=names[2])
-    )
+    return Tokenizer(backend.to_str(), Conventions(NATIVE_TEMPLATE, *names[:3]))
+
+
+def count_entries(file: str | None) -> int | None:
+    """Return the vocabulary size of `tokenizer.file`, before a run appends its special tokens, if there is one."""
+    path = locate_tokenizer(file) if file else None
+    return max(read_backend(path).get_vocab().values()) + 1 if path and path.exists() else None
 
 
 def end_of_text_names(path: Path) -> dict[str, str]:

@@ -1,85 +1,62 @@
-"""The file formats. Each has one file in this folder, and one entry in `FORMATS`."""
+"""The file formats. A file's ending decides which one reads it."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 from config import UserError
-from data.readers.arrow import ArrowFile, looks_like_arrow
-from data.readers.file import DataFile
-from data.readers.json_records import looks_like_json, open_json
-from data.readers.parquet import ParquetFile, looks_like_parquet
-from data.readers.source import BadRecord, ReadOptions, SequentialFile, Source
-from data.readers.table import Table
-from data.readers.text import CODE_ENDINGS, TextFile
-from data.readers.tokens import TokenFile, has_token_header
+from data.readers.file import File, Reader, ending_of
+from data.readers.json_records import read_json_lines, read_json_values
+from data.readers.table import find_header, read_table
+from data.readers.text import TextFile
+from data.sources import ReadOptions, Source
 
-__all__ = ["FORMATS", "BadRecord", "Format", "ReadOptions", "SequentialFile", "Source", "open_file"]
-
-
-@dataclass(frozen=True)
-class Format:
-    """How to recognise and open one kind of file."""
-
-    endings: tuple[str, ...]  # in lower case. A folder gives its files with these endings.
-    open: Callable[[DataFile, ReadOptions], Source]
-    recognise: Callable[[DataFile], bool] | None = None  # by content, for a file whose ending is in no entry
-    has_signature: bool = False  # `recognise` is never wrong, so it also overrules the ending
-    is_data: bool = True  # if not, a folder gives such files only where they are its main content
-
-
-FORMATS = {
-    "json": Format((".jsonl", ".ndjson", ".json"), open_json, looks_like_json),
-    "parquet": Format((".parquet",), ParquetFile, looks_like_parquet, has_signature=True),
-    "arrow": Format((".arrow", ".feather"), ArrowFile, looks_like_arrow, has_signature=True),
-    "table": Format((".csv", ".tsv"), Table),
-    "text": Format((".txt", ".md"), TextFile),
-    "code": Format(CODE_ENDINGS, TextFile, is_data=False),
-    "tokens": Format((".bin",), TokenFile, has_token_header, has_signature=True, is_data=False),
+# A new format is one generator function, and its entry here.
+READERS: dict[str, Reader] = {
+    ".jsonl": read_json_lines,
+    ".ndjson": read_json_lines,
+    ".json": read_json_lines,
+    ".csv": read_table,
+    ".tsv": read_table,
+}
+COLUMNAR_ENDINGS = (".parquet", ".arrow", ".feather")
+JSON_START = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:|\[\s*"[^"\n]*"\s*,\s*"')  # and not `[Verse]` or `["Go," she said]`
+MISTAKES = {
+    r"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull` in its repository",
+    r"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
+    r"(?s).{257}ustar": "a tar archive. Unpack it, and name the folder",
 }
 
 
-def data_endings() -> tuple[str, ...]:
-    """The endings of the files that a folder of data gives."""
-    return tuple(ending for entry in FORMATS.values() if entry.is_data for ending in entry.endings)
-
-
 def open_file(path: Path, options: ReadOptions) -> Source:
-    """Open a file with the reader for its format."""
-    file = DataFile(path)
-    return find_format(file).open(file, options)
-
-
-def find_format(file: DataFile) -> Format:
-    """A signature decides first, then the ending, then what the content looks like. All other text is plain text."""
-    for entry in FORMATS.values():
-        if entry.has_signature and entry.recognise and entry.recognise(file):
-            return entry
-    _refuse_known_mistakes(file)
-    for entry in FORMATS.values():
-        if file.ending in entry.endings:
-            return entry
-    for entry in FORMATS.values():
-        if entry.recognise and entry.recognise(file):
-            return entry
-    # Small token ids look like UTF-16 without a BOM, but then have control characters among them.
-    if "\0" in file.head_text or (file.encoding != "utf-8" and file.has_control_characters):
-        raise UserError(
-            f"{file.path} is a binary file of an unknown kind. The known endings are {', '.join(data_endings())}, "
-            "and .bin for token ids."
-        )
-    return FORMATS["text"]
-
-
-def _refuse_known_mistakes(file: DataFile) -> None:
-    path, text = file.path, file.head_text
-    if text.startswith("version https://git-lfs"):
-        raise UserError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
-    may_be_html = file.ending in (".html", ".htm", *CODE_ENDINGS)
-    if re.match(r"<!doctype html|<html", text, re.IGNORECASE) and not may_be_html:
+    """Open a file with the reader for its format. Any ending that has none means plain text."""
+    file = File(path, options)
+    ending = ending_of(path)
+    head = file.head()
+    for pattern, mistake in MISTAKES.items():
+        if re.match(pattern, head):
+            raise UserError(f"{path} is {mistake}.")
+    if ending in (*READERS, *COLUMNAR_ENDINGS, ".txt") and re.match(r"(?i)<!doctype html|<html", head):
         raise UserError(f"{path} is an HTML page, probably an error or a sign-in page. Download the data again.")
-    if text.startswith("PK\x03\x04"):
-        raise UserError(f"{path} is a zip archive or a spreadsheet. Unpack it, or save it as CSV.")
-    if text[257:262] == "ustar":
-        raise UserError(f"{path} is a tar archive. Unpack it, and name the folder.")
+    if ending in COLUMNAR_ENDINGS:
+        from data.readers.columnar import ArrowFile, ParquetFile
+
+        return ParquetFile(path, options) if ending == ".parquet" else ArrowFile(path, options)
+    if ending == ".bin":
+        from data.token_files import TokenFile
+
+        return TokenFile(path, options)
+    file.reader = READERS.get(ending)
+    if ending in (".txt", ""):  # which say nothing about the content
+        if JSON_START.match(head):
+            file.reader = read_json_lines
+        elif len(find_header(head.splitlines()[:1], options)[2]) > 1:
+            file.reader = read_table
+    if file.reader is read_json_lines and re.match(r"\{\s*\n|\[(?!.*\]\s*\n\s*\{)", head):
+        file.reader = read_json_values
+    if file.reader:
+        file.has_lines = file.reader is read_json_lines
+        return file
+    if file.is_binary():
+        endings = ", ".join((*READERS, *COLUMNAR_ENDINGS))
+        raise UserError(f"{path} is a binary file of an unknown kind. The known endings are {endings}, and .bin.")
+    return TextFile(path, options)

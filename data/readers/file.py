@@ -1,157 +1,190 @@
-"""A local file as bytes or as text, whatever its compression and encoding."""
+"""A local file as text, whatever its compression and encoding."""
 
 import hashlib
 import io
 import json
+import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
 from xopen import xopen
 
 from config import UserError
+from data.records import BadRecord
+from data.sources import EXPANSION, PartRecords, ReadOptions, Source
 
-COMPRESSED_ENDING = re.compile(r"\.(gz|zst|zstd|bz2|xz)$")
-CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")  # those that text does not have
+Records = Iterator[tuple[int, Any]]  # each with its line number. A record is a string, a dictionary or a `BadRecord`.
+Reader = Callable[[TextIO, ReadOptions], Records]
+
+PART_BYTES = 256 * 1024
+MAX_RECORD_BYTES = 80_000_000
+MAX_BLANK_BYTES = 4_000_000
 HEAD_BYTES = 4096
-ARCHIVE_READ_BYTES = 16_384  # a decompressor that read far ahead would make the progress through a file jump
+COMPRESSED_ENDING = re.compile(r"\.(gz|zst|zstd|bz2|xz)$")
+COMPRESSED_START = re.compile(rb"\x1f\x8b|BZh\d1AY&SY|\xfd7zXZ|\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18")
+UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 
 
 def ending_of(path: Path) -> str:
-    """The ending that names a file's format: `.jsonl` for `a.JSONL.gz`."""
+    """Return the ending that names a file's format: `.jsonl` for `a.JSONL.gz`."""
     return os.path.splitext(COMPRESSED_ENDING.sub("", path.name.lower()))[1]
 
 
-class CountingReader(io.RawIOBase):
-    """Reads a file, and knows its position without a system call."""
-
-    def __init__(self, file: io.FileIO, max_read: int | None) -> None:
-        self.file, self.max_read, self.position = file, max_read, 0
-
-    def readable(self) -> bool:
-        """Always."""
-        return True
-
-    def seekable(self) -> bool:
-        """Always."""
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        """Move to a byte, and note it."""
-        self.position = self.file.seek(offset, whence)
-        return self.position
-
-    def readinto(self, buffer: Any) -> int:
-        """Read at most `max_read` bytes, and count them."""
-        count = self.file.readinto(memoryview(buffer)[: self.max_read]) or 0
-        self.position += count
-        return count
+def encoding_error(text: str) -> BadRecord | None:
+    """Return an error if the text holds a byte that was not UTF-8."""
+    byte = None if text.isascii() else UNDECODED_BYTE.search(text)
+    remedy = "The file seems to be in a legacy encoding, such as Windows-1252. Convert it to UTF-8"
+    return BadRecord(f"byte {ord(byte[0]) - 0xDC00:#x} is not UTF-8. {remedy}") if byte else None
 
 
-class _ArchiveReader(io.RawIOBase):
-    """Reads from a decompressor, and turns its errors into messages."""
+def too_long() -> BadRecord:
+    """Make the error for a record that is over the limit."""
+    return BadRecord(f"the record is over the limit of {MAX_RECORD_BYTES // 10**6} MB, so split it up")
 
-    def __init__(self, archive: Any, path: Path) -> None:
-        self.archive, self.path = archive, path
+
+class Unpacked(io.RawIOBase):
+    """The content of a compressed file, with its faults as messages."""
+
+    def __init__(self, file: BinaryIO, path: Path) -> None:
+        self.path = path
+        is_pzstd = file.read(4) == b"\x50\x2a\x4d\x18"  # the one signature that xopen does not know
+        file.seek(0)
+        self.content: Any = xopen(file, "rb", threads=0, format="zst" if is_pzstd else None)
+        self.blank_bytes = 0  # less the other bytes
 
     def readable(self) -> bool:
+        """Say that it can be read."""
         return True
 
     def readinto(self, buffer: Any) -> int:
+        """Unpack some more. A small archive can hold so much white space that reading it would never end."""
         try:
-            return self.archive.readinto1(buffer)
-        except EOFError:
-            raise UserError(f"{self.path} is a cut-off archive. Download or copy it again.") from None
+            data = self.content.read1(len(buffer))
         except Exception as error:  # each decompressor has error classes of its own
-            raise UserError(f"{self.path} is a damaged archive: {error}") from None
+            raise UserError(f"{self.path} is a damaged or cut-off archive ({error}). Copy it again.") from None
+        self.blank_bytes += -len(data) if data.strip(b" \t\r\n\0,") else len(data)
+        if self.blank_bytes > MAX_BLANK_BYTES:
+            raise UserError(f"{self.path} unpacks to over {MAX_BLANK_BYTES // 10**6} MB of blank lines, the limit.")
+        buffer[: len(data)] = data
+        return len(data)
 
 
-class DataFile:
-    """A file, and what its first bytes say about it."""
+class File(Source):
+    """A file that `reader` parses. If each line is a record, a part is the lines that begin in a range of bytes."""
 
-    def __init__(self, path: Path) -> None:
+    record_name = "line"
+    reader: Reader | None = None
+    has_lines = False
+
+    def __init__(self, path: Path, options: ReadOptions) -> None:
         if not path.is_file():
-            problem = "is not a regular file. A pipe cannot be read twice, so save its output to a file"
-            raise UserError(f"{path} {problem if path.exists() else 'does not exist'}.")
+            raise UserError(f"{path} is not a regular file. A pipe cannot be read twice, so save its output.")
+        self.path = path
+        self.name = str(path)
+        self.options = options
         status = path.stat()
-        self.path, self.size, self.modified = path, status.st_size, status.st_mtime_ns
-        self.identity = (status.st_dev, status.st_ino)  # the same under every name and link
-        self.ending = ending_of(path)
+        self.stored_size = status.st_size
+        self.identity = (status.st_dev, status.st_ino)
+        self.version = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         self._whole_digest = b""
-        # Until the first read shows otherwise. A token file's first id may be any signature.
-        self.is_compressed = path.suffix.lower() != ".bin"
-        with self.open_bytes() as (stream, _):
-            self.head: bytes = stream.read(HEAD_BYTES)  # decompressed
-        self.encoding = json.detect_encoding(self.head).removesuffix("-sig")  # the readers drop BOMs, wherever they are
-        has_only_carriage_returns = b"\r" in self.head[:-1] and b"\n" not in self.head
-        # Whether a reader can start at any byte, and find the next line from there.
+        self._lines_before: dict[int, int] = {0: 0}  # by part
+        with open(path, "rb") as file:
+            head = file.read(HEAD_BYTES)
+            # A token file's first id may look like any signature.
+            self.is_compressed = bool(COMPRESSED_START.match(head)) and path.suffix.lower() != ".bin"
+            if self.is_compressed:
+                file.seek(0)
+                head = io.BufferedReader(Unpacked(file, path)).read(HEAD_BYTES)
+        self.size = self.stored_size * (EXPANSION if self.is_compressed else 1)
+        self.encoding = json.detect_encoding(head).removesuffix("-sig")  # the readers drop BOMs, wherever they are
+        has_only_carriage_returns = b"\r" in head[:-1] and b"\n" not in head
         self.can_seek = not self.is_compressed and self.encoding == "utf-8" and not has_only_carriage_returns
 
     @property
-    def head_text(self) -> str:
-        """The first few thousand characters, from the first one that is not blank."""
-        return self.head.decode(self.encoding, errors="replace").lstrip("\ufeff \t\r\n")
+    def parts(self) -> int:
+        """The number of byte ranges."""
+        return math.ceil(self.stored_size / PART_BYTES) if self.has_lines and self.can_seek else 1
 
-    @property
-    def has_control_characters(self) -> bool:
-        """Whether the start of the file has characters that text does not have."""
-        return bool(CONTROL_CHARACTER.search(self.head_text))
+    def head(self) -> str:
+        """Return the first few thousand characters, from the first one that is not blank."""
+        with open(self.path, "rb") as file:
+            content = io.BufferedReader(Unpacked(file, self.path)) if self.is_compressed else file
+            return content.read(HEAD_BYTES).decode(self.encoding, "replace").lstrip("\ufeff \t\r\n")
+
+    def is_binary(self) -> bool:
+        """Say whether the file begins with characters that text does not have."""
+        head = self.head()
+        return head.startswith("%PDF") or bool(re.search(r"[\x00-\x06]", head))
+
+    def start_of(self, file: BinaryIO, part: int) -> int:
+        """Return the byte at which a part's first line begins, or the end of its range if no line begins in it."""
+        start = self.stored_size * part // self.parts
+        end = self.stored_size * (part + 1) // self.parts
+        return file.seek(start - 1) + len(file.readline(end - start + 1)) if start else 0
+
+    def read_bytes(self, file: BinaryIO, part: int) -> bytes:
+        """Return the whole lines of a part."""
+        start = file.seek(self.start_of(file, part))
+        data = file.read(self.stored_size * (part + 1) // self.parts - start)
+        return data + file.readline(MAX_RECORD_BYTES) if data and not data.endswith(b"\n") else data
+
+    @contextmanager
+    def open(self, part: int) -> Iterator[tuple[TextIO, BinaryIO]]:
+        """Open a part as text, and the file beneath it. A byte that is not UTF-8 reads as a lone surrogate."""
+        errors = "surrogateescape" if self.encoding == "utf-8" else "surrogatepass"
+        try:
+            with open(self.path, "rb") as file:
+                content: Any = io.BytesIO(self.read_bytes(file, part)) if self.parts > 1 else file
+                if self.is_compressed:
+                    content = io.BufferedReader(Unpacked(file, self.path))
+                with io.TextIOWrapper(content, self.encoding, errors) as stream:
+                    yield stream, file
+        except OSError as error:
+            raise UserError(f"{self.name} can no longer be read: {error.strerror}. Restore it.") from None
+        except UnicodeDecodeError as error:
+            raise UserError(f"{self.name} is not valid {self.encoding}: {error.reason}. Is it cut off?") from None
+        except BadRecord as problem:  # one that a reader cannot pass over
+            raise UserError(f"{self.name}, {problem}.") from None
+
+    def read(self, part: int) -> PartRecords:
+        """Yield the records of a part, numbered from its first line."""
+        assert self.reader
+        is_whole = self.parts == 1
+        with self.open(part) as (stream, file):
+            for number, record in self.reader(stream, self.options):
+                yield number, record, file.tell() / self.stored_size if is_whole else 0
+
+    def locate(self, part: int, number: int) -> str:
+        """Name the file, and the line counted from its start."""
+        if part not in self._lines_before:
+            with open(self.path, "rb") as file:
+                for earlier in range(len(self._lines_before) - 1, part):
+                    lines = self.read_bytes(file, earlier).count(b"\n")
+                    self._lines_before[earlier + 1] = self._lines_before[earlier] + lines
+        return super().locate(part, self._lines_before[part] + number)
+
+    def digest(self, budget: int) -> bytes:
+        """Return a hash of the size and of evenly spaced blocks."""
+        digest = hashlib.sha256(str(self.stored_size).encode())
+        with open(self.path, "rb", buffering=0) as file:
+            if self.stored_size <= max(budget, 2 * HEAD_BYTES):
+                digest.update(file.read())
+                self._whole_digest = self._whole_digest or digest.digest()
+                return digest.digest()
+            gaps = max(budget // HEAD_BYTES, 1)
+            for block in range(gaps + 1):
+                file.seek((self.stored_size - HEAD_BYTES) * block // gaps)
+                digest.update(file.read(HEAD_BYTES))
+        return digest.digest()
 
     def check_unchanged(self) -> None:
-        """Raise a `UserError` if the file has been written to. A small one may be written again with the same bytes."""
-        try:
-            status = self.path.stat()
-        except OSError as error:
-            raise UserError(f"{self.path} can no longer be read: {error.strerror}. Restore it.") from None
-        if (status.st_size, status.st_mtime_ns) == (self.size, self.modified):
+        """Refuse a file that has been written to. A small one may be written again with the same bytes."""
+        status = self.path.stat() if self.path.exists() else None
+        if status and (status.st_size, status.st_mtime_ns) == self.version[:2]:
             return
-        digest = self._whole_digest
-        if status.st_size != self.size or not digest or self.fingerprint(self.size) != digest:
-            self._whole_digest = digest
-            raise UserError(f"{self.path} changed during the run. Restore it, and start the same command again.")
-        self.modified = status.st_mtime_ns
-
-    @contextmanager
-    def open_bytes(self) -> Iterator[tuple[io.BufferedReader, CountingReader]]:
-        """The decompressed bytes, and the reader of the file beneath them."""
-        try:
-            with io.FileIO(self.path) as file:
-                raw = CountingReader(file, ARCHIVE_READ_BYTES if self.is_compressed else None)
-                content = self.decompress(raw) if self.is_compressed else raw
-                self.is_compressed = content is not raw
-                yield io.BufferedReader(_ArchiveReader(content, self.path) if self.is_compressed else raw), raw
-        except OSError as error:
-            raise UserError(f"{self.path} cannot be read: {error}") from None
-        except UnicodeDecodeError as error:
-            raise UserError(f"{self.path} is not valid {self.encoding}: {error.reason}. Is it cut off?") from None
-
-    def decompress(self, raw: Any) -> Any:
-        """A stream of the decompressed bytes, or `raw` itself if the file is not compressed."""
-        # xopen goes by the first bytes, but does not know those that pzstd writes.
-        is_zstd = self.path.suffix.lower() in (".zst", ".zstd")
-        return xopen(raw, "rb", threads=0, format="zst" if is_zstd and self.size else None)
-
-    @contextmanager
-    def open_text(self) -> Iterator[tuple[TextIO, CountingReader]]:
-        """As text. Every line ending reads as a line feed, and a byte that is not UTF-8 as a lone surrogate."""
-        with self.open_bytes() as (stream, raw):
-            errors = "surrogateescape" if self.encoding == "utf-8" else "surrogatepass"
-            with io.TextIOWrapper(stream, self.encoding, errors) as text:
-                yield text, raw
-
-    def fingerprint(self, budget: int) -> bytes:
-        """A hash of the size and of evenly spaced blocks, about `budget` bytes in all."""
-        digest = hashlib.sha256(str(self.size).encode())
-        with open(self.path, "rb", buffering=0) as file:
-            if self.size <= max(budget, 2 * HEAD_BYTES):
-                digest.update(file.read())
-                self._whole_digest = digest.digest()
-            else:
-                gaps = max(budget // HEAD_BYTES, 1)
-                for block in range(gaps + 1):
-                    file.seek((self.size - HEAD_BYTES) * block // gaps)
-                    digest.update(file.read(HEAD_BYTES))
-        return digest.digest()
+        if not (status and self._whole_digest and File.digest(self, self.stored_size) == self._whole_digest):
+            raise UserError(f"{self.name} changed during the run. Restore it, and start the same command again.")

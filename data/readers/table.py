@@ -1,93 +1,77 @@
 """CSV and TSV tables. A record is a row, as a dictionary by column name."""
 
 import csv
-import re
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import TextIO
 
-from config import UserError, notice
-from data.readers.lines import MAX_RECORD_BYTES, bounded_lines, check_encoding
-from data.readers.source import BadRecord, Records, SequentialFile
+from data.readers import file
+from data.readers.file import Records, encoding_error, too_long
+from data.records import BadRecord
+from data.sources import ReadOptions
 
 MAX_TITLE_LINES = 30
 NO_DELIMITER = "\uffff"  # no text has it. With one column, a comma can only be part of the text.
+QUOTE_IT = "Put quotes around the field, and double the quotes inside it"
 
 
-class Table(SequentialFile):
-    """The header is the first line that names a wanted column, so titles may come before it."""
+def find_header(lines: list[str], options: ReadOptions) -> tuple[int, str, list[str]]:
+    """Return the number, the delimiter and the names of the first line that names a wanted column, if any does."""
+    wanted = {column.casefold() for column in options.columns or [options.text_key]}
+    for number, line in enumerate(lines, 1):
+        for delimiter in "\t,;|":
+            header = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+            if wanted & {cell.casefold() for cell in header}:
+                return number, delimiter if len(header) > 1 else NO_DELIMITER, header
+    return 0, NO_DELIMITER, []
 
-    keeps_one_column_whole = True
-    skips_padding = True  # spaces after each delimiter, and a Markdown fence around the table
-    reported_quote = False
 
-    def parse(self, stream: TextIO) -> Records:
-        """The rows below the header."""
-        csv.field_size_limit(MAX_RECORD_BYTES)
-        lines = self._lines(stream)
-        top = list(islice(lines, MAX_TITLE_LINES))
-        if not any(line.strip() for line in top):
+def read_table(stream: TextIO, options: ReadOptions) -> Records:
+    """Yield the rows below the header, above which there may be a title."""
+    csv.field_size_limit(file.MAX_RECORD_BYTES)
+    lines = _bounded_lines(stream)
+    top = list(islice(lines, MAX_TITLE_LINES))
+    header_line, delimiter, header = find_header(top, options)
+    if not header and "".join(top).strip():
+        column = (options.columns or [options.text_key])[0]
+        setting = "data.question_key" if options.columns else "data.text_key"
+        raise BadRecord(f"line 1: there is no column {column!r} in {''.join(top).strip()[:80]!r}. Set {setting}")
+    is_padded = bool(header) and f"{delimiter} " in top[header_line - 1]
+    reader = csv.reader(chain(top[header_line:], lines), delimiter=delimiter, skipinitialspace=is_padded, strict=True)
+    while True:
+        number = header_line + reader.line_num + 1
+        try:
+            row = next(reader)
+        except StopIteration:
             return
-        header_line, delimiter, header = self._find_header(top)
-        if len(header) == 1 and self.keeps_one_column_whole:
-            delimiter = NO_DELIMITER
-        is_padded = self.skips_padding and f"{delimiter} " in top[header_line - 1]
-        is_fenced = self.skips_padding and top[0].startswith("```")
-        below = chain(top[header_line:], lines)
-        reader = csv.reader(below, delimiter=delimiter, skipinitialspace=is_padded, strict=True)
-        while True:
-            number = header_line + reader.line_num + 1
-            try:
-                row = next(reader)
-            except StopIteration:
-                return
-            except csv.Error as error:
-                cause = str(error).replace(f"'{NO_DELIMITER}'", "the line's end")
-                yield number, BadRecord(f"broken quoting ({cause}). Quote the field, and double the quotes inside it")
-                continue
-            is_header = [cell.strip() for cell in row] == header  # concatenated files repeat it
-            if is_header or not "".join(row).strip() or (is_fenced and row == ["```"]):
-                continue
-            if any(row[len(header) :]):
-                problem = f"{len(row)} fields are under {len(header)} columns. Quote any text that holds {delimiter!r}"
-                yield number, BadRecord(problem)
-                continue
-            if header_line + reader.line_num > number:
-                self._warn_about_swallowed_rows(row, delimiter, len(header), number)
-            checked = check_encoding("".join(row))
-            yield number, checked if isinstance(checked, BadRecord) else dict(zip(header, row, strict=False))
+        except csv.Error:
+            yield number, BadRecord(f"the quoting is broken. {QUOTE_IT}")
+            continue
+        cells = [cell.strip() for cell in row]
+        if not any(cells) or cells in (header, ["```"]):  # concatenated files repeat the header
+            continue
+        if any(cells[len(header) :]) or any(header[len(row) :]):
+            cause = f"A text may hold the delimiter or a line break. {QUOTE_IT}"
+            yield number, BadRecord(f"{len(row)} fields are under {len(header)} columns. {cause}")
+        elif _swallows_rows(row, delimiter):
+            yield number, BadRecord(f"a quote runs on over lines that look like rows. {QUOTE_IT}")
+        else:
+            yield number, encoding_error("".join(row)) or dict(zip(header, row, strict=False))
 
-    def _warn_about_swallowed_rows(self, row: list[str], delimiter: str, columns: int, number: int) -> None:
-        """A quote that opens a field by accident runs on to the next one, and the rows between become its text."""
-        if self.reported_quote or columns == 1:
-            return
-        further_lines = [line for line in delimiter.join(row).split("\n")[1:] if line]
-        between_fields = re.compile(rf"{re.escape(delimiter)}(?! )")  # prose has a space after its commas
-        if further_lines and all(len(between_fields.findall(line)) >= columns - 1 for line in further_lines):
-            self.reported_quote = True
-            notice(
-                f"{self.name}, line {number}: a quoted field runs on over {len(further_lines)} more lines that look "
-                "like rows, so they are read as part of its text. If the quote is part of the text, put quotes "
-                "around the field and double the quote."
-            )
 
-    def _lines(self, stream: TextIO) -> Iterator[str]:
-        for number, line in enumerate(bounded_lines(stream), 1):
-            if isinstance(line, BadRecord):
-                raise UserError(f"{self.name}, line {number}: {line}.")
-            yield line
+def _bounded_lines(stream: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: stream.readline(file.MAX_RECORD_BYTES), ""), 1):
+        if len(line) == file.MAX_RECORD_BYTES:
+            raise BadRecord(f"line {number}: {too_long()}")
+        yield line.lstrip("\ufeff")
 
-    def _find_header(self, top: list[str]) -> tuple[int, str, list[str]]:
-        """The header's line number, the delimiter, and the column names."""
-        wanted = {column.casefold() for column in self.options.columns}
-        delimiters = "\t,;|" if self.file.ending == ".tsv" else ",;\t|"
-        for number, line in enumerate(top, 1):
-            for delimiter in delimiters:
-                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=self.skips_padding), [])
-                header = [cell.strip() for cell in cells]
-                if wanted & {cell.casefold() for cell in header}:
-                    return number, delimiter, header
-        first = next(line for line in top if line.strip()).strip()[:200]
-        raise UserError(
-            f"{self.name} has no column {self.options.columns[0]!r}. Its first line is {first!r}. Set data.text_key."
-        )
+
+def _swallows_rows(row: list[str], delimiter: str) -> bool:
+    """Say whether a stray quote has opened a field, all of whose lines have an id or a label as the row does."""
+    if len(row) == 1 or "\n" not in "".join(row):
+        return False
+    edge = -1 if "\n" in row[0] else 0
+    lines = [line.split(delimiter) for line in delimiter.join(row).split("\n") if line]
+    kinds = {(cells[edge].isdigit(), " " in cells[edge]) for cells in lines}
+    looks_like_rows = len(lines) > 1 and all(len(cells) >= len(row) for cells in lines)
+    return looks_like_rows and kinds == {(row[edge].isdigit(), False)}

@@ -1,138 +1,109 @@
 """Plain text and source code. A document is the file, a paragraph, a line, or what lies between two separators."""
 
-import csv
+import math
 import re
-from collections import deque
-from typing import BinaryIO, TextIO
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
 
-from data.readers import lines
-from data.readers.file import DataFile
-from data.readers.json_records import looks_like_json
-from data.readers.lines import UNDECODED_BYTE, LineFile, check_encoding
-from data.readers.source import BadRecord, PartRecords, ReadOptions, Records
+from data.readers import file as files
+from data.readers.file import UNDECODED_BYTE, File, Records, encoding_error, ending_of
+from data.sources import PartRecords, ReadOptions
 
-CODE_ENDINGS = (
-    *(".py", ".pyi", ".pyx", ".r", ".jl", ".m", ".rb", ".pl", ".php", ".lua", ".sh", ".bash", ".ps1", ".sql"),
-    *(".c", ".h", ".cc", ".cpp", ".cxx", ".hpp", ".cu", ".cuh", ".rs", ".go", ".zig", ".swift", ".f90", ".asm"),
-    *(".java", ".kt", ".scala", ".cs", ".fs", ".dart", ".hs", ".ml", ".ex", ".erl", ".clj", ".lisp", ".lean"),
-    *(".js", ".jsx", ".mjs", ".ts", ".tsx", ".vue", ".css", ".scss", ".v", ".sv", ".vhd", ".sol"),
-)
+PROSE_ENDINGS = (".txt", ".text", ".raw", "")  # in other files, END_OF_TEXT is only being written about
+END_OF_TEXT = r"<\|endoftext\|>|<\|end_of_text\|>"
 LONGEST_WHOLE = 2**20  # a longer text is cut into pieces the size of a part, so that it can be shuffled
 CUT_SEARCH = 4096  # how far to look for a good place to cut
 
 
-class TextFile(LineFile):
-    """A text file, whose documents may span lines. A part begins at the first break between two in its byte range."""
+class TextFile(File):
+    """A part begins at the first break between two documents in its range of bytes."""
 
-    def __init__(self, file: DataFile, options: ReadOptions) -> None:
-        super().__init__(file, options)
-        # The pattern between two documents: in decoded text, and in the file's bytes, where it may miss some breaks.
-        in_text, in_bytes = None, None
+    def __init__(self, path: Path, options: ReadOptions, knows_end_of_text: bool = True) -> None:
+        super().__init__(path, options)
+        breaks = {"file": [], "line": [r"\n"], "paragraph": [r"\n\s*\n"]}[options.text_unit]
         if options.separator:
-            in_text = re.escape(options.separator)
-            in_bytes = r"\r?\n".join(map(re.escape, options.separator.split("\n")))
-        elif options.text_unit == "paragraph":
-            in_text, in_bytes = r"\n\s*\n", r"\n[ \t]*\r?\n"
-        elif options.text_unit == "line":
-            in_text, in_bytes = r"\n", r"\n"
-        self.text_break = re.compile(f"({in_text})") if in_text else None
-        self.byte_break = re.compile(in_bytes.encode()) if in_bytes else None
-        self.parts = self.parts if self.text_break or file.size > LONGEST_WHOLE else 1
+            breaks = [r"\r?\n".join(map(re.escape, options.separator.split("\n")))]
+        self.is_divided = bool(breaks)
+        if knows_end_of_text and not options.separator and ending_of(path) in PROSE_ENDINGS:
+            breaks.append(END_OF_TEXT)
+        self.breaks = "|".join(breaks) or r"\A(?!)"  # the pattern between two documents
 
-    def read_range(self, part: int) -> PartRecords:
-        """The documents of a file that can seek."""
-        with self.file.open_bytes() as (stream, _):
-            start, end = self.start_of(stream, part), self.start_of(stream, part + 1)
-            stream.seek(start)
-            text = stream.read(end - start).decode(errors="surrogateescape")
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-        yield from self._split(_without_boms(text), 1, is_end=end == self.size)
+    @property
+    def parts(self) -> int:
+        """The number of byte ranges. A file that may be one short document has one."""
+        is_cut = self.can_seek and (self.is_divided or self.stored_size > LONGEST_WHOLE)
+        return math.ceil(self.stored_size / files.PART_BYTES) if is_cut else 1
 
-    def parse(self, stream: TextIO) -> Records:
-        """The documents of a file that cannot seek."""
-        pending, line = "", 1
-        while chunk := stream.read(lines.PART_BYTES):
-            pending = _without_boms(pending + chunk)
-            last_break = deque(self.text_break.finditer(pending), 1) if self.text_break else ()
-            end = last_break[0].start() if last_break else 0
-            if not end and len(pending) > LONGEST_WHOLE:
-                end = lines.PART_BYTES + _place_to_cut(pending[lines.PART_BYTES :][:CUT_SEARCH])
-            yield from ((number, record) for number, record, _ in self._split(pending[:end], line, is_end=False))
-            pending, line = pending[end:], line + pending.count("\n", 0, end)
-        yield from ((number, record) for number, record, _ in self._split(pending, line, is_end=True))
+    def digest(self, budget: int) -> bytes:
+        """Return a hash of the file and of how it is divided."""
+        return super().digest(budget) + repr(self.options.separator or [self.options.text_unit]).encode()
 
-    def fingerprint(self, budget: int) -> bytes:
-        """A hash of the file and of how it is divided."""
-        return super().fingerprint(budget) + repr(self.options.separator or [self.options.text_unit]).encode()
-
-    def has_breaks(self) -> bool:
-        """Whether a break between documents occurs near the start of the file."""
-        with self.file.open_text() as (stream, _):
-            return bool(self.text_break and self.text_break.search(stream.read(LONGEST_WHOLE)))
-
-    def resembles(self) -> str | None:
-        """The structured format that the start of the file looks like, if any."""
-        if self.file.ending in CODE_ENDINGS:
-            return None
-        if looks_like_json(self.file):
-            return "JSON"
-        if self.file.head_text.startswith("<?xml"):
-            return "XML"
-        top = self.file.head_text.splitlines()[:-1]  # the last line may be cut off
-        for delimiter in "\t,;":
-            widths = [len(row) for row in csv.reader(top, delimiter=delimiter) if row][:-1]
-            has_tight_header = top and re.fullmatch(rf'("?\w[\w .-]*"?{delimiter})+"?\w[\w .-]*"?', top[0])
-            if has_tight_header and len(widths) >= 2 and len(set(widths)) == 1:
-                return "a table"
-        return None
-
-    def _split(self, text: str, line: int, is_end: bool) -> PartRecords:
-        pieces = self.text_break.split(text) if self.text_break else [text]  # document, break, document, ...
-        done = 0
-        for index, piece in enumerate(pieces):
-            done += len(piece)
-            if index % 2 == 0 and piece and not piece.isspace():
-                start, end = _without_blank_lines(piece) if self.text_break else (0, len(piece))
-                document = piece[start:end].rstrip("\n") if is_end else piece[start:end]
-                record = check_encoding(document)
-                bad_byte = UNDECODED_BYTE.search(piece) if isinstance(record, BadRecord) else None
-                yield line + piece.count("\n", 0, bad_byte.start() if bad_byte else start), record, done / len(text)
-            line += piece.count("\n")
-
-    def start_of(self, stream: BinaryIO, part: int) -> int:
-        """The byte at which a part begins. The parts on both sides find the same one, so no index is needed."""
-        offset = self.file.size * part // self.parts
+    def start_of(self, file: BinaryIO, part: int) -> int:
+        """Return the byte at which a part begins. The parts on both sides find the same one, so no index is needed."""
+        offset = self.stored_size * part // self.parts
         if part in (0, self.parts):
             return offset
-        if self.byte_break:
-            start = max(0, offset - 2 * len(self.byte_break.pattern))  # `offset` may be inside a separator
-            for length in (CUT_SEARCH, LONGEST_WHOLE):
-                stream.seek(start)
-                if match := self.byte_break.search(stream.read(length)):
-                    return start + match.start()
-            if start + LONGEST_WHOLE >= self.file.size:
-                return self.file.size
-        stream.seek(offset)
-        ahead = stream.read(min(CUT_SEARCH, self.file.size // self.parts))
+        start = max(0, offset - 2 * len(self.breaks))  # `offset` may be inside a separator
+        for length in (CUT_SEARCH, LONGEST_WHOLE):
+            file.seek(start)
+            match = re.search(self.breaks.encode(), file.read(length))
+            if match:
+                return start + match.start()
+        file.seek(max(0, self.stored_size - LONGEST_WHOLE))
+        if start >= file.tell() and re.search(self.breaks.encode(), file.read()):  # a short last document
+            return self.stored_size
+        file.seek(offset)
+        ahead = file.read(min(CUT_SEARCH, self.stored_size // self.parts))
         in_character = len(ahead) - len(ahead.lstrip(bytes(range(0x80, 0xC0))))  # UTF-8's continuation bytes
         return offset + max(in_character, _place_to_cut(ahead.decode("latin-1")))
 
+    def read_bytes(self, file: BinaryIO, part: int) -> bytes:
+        """Return the whole documents of a part."""
+        end = self.start_of(file, part + 1)
+        return file.read(end - file.seek(self.start_of(file, part)))
+
+    def read(self, part: int) -> PartRecords:
+        """Yield the documents of a part."""
+        line = 1
+        with self.open(part) as (stream, file):
+            for text in self._stretches(iter(lambda: stream.read(files.PART_BYTES), ""), part == self.parts - 1):
+                fraction = file.tell() / self.stored_size if self.parts == 1 else 0
+                for number, record in self._split(text, line):
+                    yield number, record, fraction
+                line += text.count("\n")
+
+    def _stretches(self, chunks: Iterator[str], is_end: bool) -> Iterator[str]:
+        """Join the chunks, and cut them anew: at the last break, or else inside a document that is too long."""
+        pending = ""
+        for chunk in chunks:
+            pending = (pending + chunk).lstrip("\ufeff").replace("\n\ufeff", "\n")
+            if self.parts == 1 and len(pending) > LONGEST_WHOLE:
+                end = max((match.start() for match in re.finditer(self.breaks, pending)), default=0)
+                end = end or files.PART_BYTES + _place_to_cut(pending[files.PART_BYTES :][:CUT_SEARCH])
+                yield pending[:end]
+                pending = pending[end:]
+        yield pending.rstrip("\n") if is_end and not self.is_divided else pending
+
+    def _split(self, text: str, line: int) -> Records:
+        pieces = re.split(f"({self.breaks})", text)  # document, break, document, ...
+        for index, piece in enumerate(pieces):
+            if index % 2 == 0 and piece.strip():
+                start, end = _without_blank_lines(piece) if self.is_divided or pieces[1:2] else (0, len(piece))
+                problem = encoding_error(piece)
+                bad_byte = UNDECODED_BYTE.search(piece) if problem else None
+                yield line + piece.count("\n", 0, bad_byte.start() if bad_byte else start), problem or piece[start:end]
+            line += piece.count("\n")
+
 
 def _place_to_cut(text: str) -> int:
-    """After a paragraph if possible, or else after a line, or before a word, or at 0."""
-    for pattern in (r"\n\r?\n", r"\n", r"(?= )"):
-        if match := re.search(pattern, text):
-            return match.end()
-    return 0
-
-
-def _without_boms(text: str) -> str:
-    """Concatenated files have BOMs in the middle, too."""
-    return text.lstrip("\ufeff").replace("\n\ufeff", "\n")
+    """Return a place after a paragraph if possible, or else after a line, or before a word, or 0."""
+    matches = (re.search(pattern, text) for pattern in (r"\n\r?\n", r"\n", r"(?= )"))
+    return next((match.end() for match in matches if match), 0)
 
 
 def _without_blank_lines(text: str) -> tuple[int, int]:
-    """The range of `text` that is left without the blank lines at its start and its end."""
+    """Return the range of `text` that is left without the blank lines at its start and its end."""
     start = text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1
     end = text.find("\n", len(text.rstrip()))
     return start, len(text) if end < 0 else end

@@ -1,0 +1,148 @@
+"""Keeping validation text out of training, even where its copy has other capitals, spaces, or a new beginning.
+
+Texts are compared by the hashes of short stretches, called shingles. An eighth of them are picked, by their content.
+"""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+import numpy as np
+
+from data.corpus import Corpus
+from data.records import Document
+from tokenizer.bpe import cut_text
+
+SHINGLE_BYTES = 48  # a short sentence
+MOST_REPEATS = 10  # a shingle that the training sample has more often is a template or a licence, and no copy
+ENOUGH_SHINGLES = 64  # about 600 characters. So much is a copy, however long the two documents are.
+PASSAGE_LENGTH = 1000  # a long document loses only the passages around a copy
+
+
+def normalise(text: str) -> bytes:
+    """Return a text without its capitals and its white space."""
+    return text.casefold().replace("\xa0", "").replace("\u3000", "").encode().translate(None, b" \t\n\r\v\f")
+
+
+def name_of(key: bytes) -> str:
+    """Return the short hash by which a run stores a held-out document, so that it stores none of the user's text."""
+    return hashlib.sha256(key).hexdigest()[:16]
+
+
+def shingles(texts: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the hashes of the texts' shingles, and the index of the text that each is from."""
+    joined = b"".join(texts) + bytes(SHINGLE_BYTES)
+    ends = np.cumsum([0, *map(len, texts)])
+    beginnings = np.ndarray(ends[-1], "<u4", joined, strides=(1,))  # the four bytes at each offset
+    starts = np.flatnonzero(beginnings * np.uint32(0x9E3779B1) < 2**29)
+    owners = np.searchsorted(ends, starts, side="right") - 1
+    is_inside = starts + SHINGLE_BYTES <= ends[owners + 1]
+    starts = starts[is_inside]
+    words = np.ndarray(len(joined) - 7, "<u8", joined, strides=(1,))
+    hashes = np.zeros(len(starts), np.uint64)
+    for offset in range(0, SHINGLE_BYTES, 8):
+        hashes = (hashes ^ (hashes >> np.uint64(32)) ^ words[starts + offset]) * np.uint64(0x9E3779B97F4A7C15)
+    return hashes, owners[is_inside]
+
+
+class Keys:
+    """Gives the text by which a document is recognised. A corpus's sample shows which texts tell nothing apart."""
+
+    def __init__(self, corpus: Corpus) -> None:
+        self.format = corpus.format
+        sample = corpus.sample[0].content
+        self.ordinary: set[bytes] = set()
+        if isinstance(sample[0], str):  # short lines that recur, such as the speakers of a play, unless all do
+            lines = Counter(normalise(text) for text in sample if len(text) < SHINGLE_BYTES)
+            repeated = {line: count for line, count in lines.items() if count >= 3}
+            if sum(len(line) * count for line, count in repeated.items()) < sum(map(len, sample)) / 3:
+                self.ordinary = set(repeated)
+        else:  # a prompt that very many answers share, such as "Write a poem."
+            distinct = {tuple(self.format.texts(document)): self.format.key(document) for document in sample}
+            prompts = Counter(map(normalise, distinct.values()))
+            self.ordinary = {key for key, count in prompts.items() if count > max(MOST_REPEATS, len(distinct) / 10)}
+
+    def of(self, document: Document) -> bytes:
+        """Return a document's key, which is empty for an ordinary line."""
+        key = normalise(self.format.key(document))
+        if key not in self.ordinary:
+            return key
+        return b"" if isinstance(document, str) else normalise("".join(self.format.texts(document)))
+
+
+class CopyFilter:
+    """Takes out of a corpus's documents what is held out, and what copies the `scored` documents."""
+
+    def __init__(self, corpus: Corpus, keys: Keys, scored: Iterable[Document], cuts: dict[str, int]) -> None:
+        """`cuts` says how many leading characters of each held-out document may be trained on, by its name."""
+        self.keys = keys
+        self.cuts = cuts
+        self.names: set[str] = set()
+        found = [shingles([])]
+        first = 0
+        for group in corpus.groups(scored):
+            texts = [keys.of(document) for document in group]
+            self.names.update(name_of(text) for text in texts if text)
+            hashes, owners = shingles(texts)
+            found.append((hashes, owners + first))
+            first += len(group)
+        self.hashes, places = np.unique(np.concatenate([hashes for hashes, _ in found]), return_index=True)
+        self.owners = np.concatenate([owners for _, owners in found])[places]
+
+        repeats = np.zeros(len(self.hashes), int)
+        seen: set[str] = set()
+        for group in corpus.groups(corpus.sample[0].content):
+            fresh = {name: text for text in map(keys.of, group) if (name := name_of(text)) not in seen}
+            seen.update(fresh)
+            np.add.at(repeats, self._find(list(fresh.values()))[0], 1)
+        self.hashes = self.hashes[repeats <= MOST_REPEATS]
+        self.owners = self.owners[repeats <= MOST_REPEATS]
+        self.enough = np.clip(np.bincount(self.owners) / 2, 2, ENOUGH_SHINGLES)  # for each scored document
+        self.fingerprint = name_of(repr((sorted(self.names), sorted(cuts.items()))).encode())
+
+    def _find(self, texts: list[bytes]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return each shared shingle's place in `hashes` and the index of its text, and each text's shingle count."""
+        hashes, owners = shingles(texts)
+        order = np.argsort(hashes)  # for a search that stays in the processor's cache
+        places = np.searchsorted(self.hashes, hashes[order])
+        is_shared = self.hashes.take(places, mode="clip") == hashes[order] if len(self.hashes) else places < 0
+        return places[is_shared], owners[order][is_shared], np.bincount(owners, minlength=len(texts))
+
+    def apply(self, documents: list[Document]) -> tuple[list[Document], int]:
+        """Return what may be trained on, and the number of documents that have a copy in them."""
+        rest = []
+        texts = []
+        copies = 0
+        for document in documents:
+            text = self.keys.of(document)
+            name = name_of(text)
+            cut = self.cuts.get(name)
+            if cut and isinstance(document, str):
+                rest.append(document[:cut])
+                texts.append(normalise(document[:cut]))
+            elif cut is None and name not in self.names:
+                rest.append(document)
+                texts.append(text)
+            else:
+                copies += cut is None
+        places, owners, counts = self._find(texts)
+        is_mostly_copy = np.bincount(owners, minlength=len(rest)) > counts / 2
+        distinct = np.unique(np.stack((owners, places)), axis=1)
+        pairs, shared = np.unique(np.stack((distinct[0], self.owners[distinct[1]])), axis=1, return_counts=True)
+        has_copy = is_mostly_copy.copy()
+        has_copy[pairs[0, shared >= self.enough[pairs[1]]]] = True
+        kept = []
+        for document, is_touched in zip(rest, has_copy.tolist(), strict=True):
+            kept += self._without_copies(document) if is_touched else [document]
+        return kept, copies + int(has_copy.sum())
+
+    def _without_copies(self, document: Document) -> list[Document]:
+        """Return the stretches of a long text that are a passage away from any shared shingle."""
+        if not isinstance(document, str):
+            return []
+        passages = list(cut_text(document, PASSAGE_LENGTH))
+        shared = set(self._find([normalise(passage) for passage in passages])[1].tolist())
+        is_clean = [bool(shared) and shared.isdisjoint((n - 1, n, n + 1)) for n in range(len(passages))]
+        runs = groupby(range(len(passages)), is_clean.__getitem__)
+        return ["".join(passages[number] for number in run) for is_kept, run in runs if is_kept]

@@ -1,1 +1,0 @@
-"""Text: shuffle the documents, tokenize them, and pack the tokens. Start at `corpus.py`."""
