@@ -39,3 +39,15 @@ __all__ = [
     "stream_metrics",
     "without_unused_origin",
 ]
+
+
+# Until tests/fixtures.py has moved.
+Tally = __import__("collections").Counter
+
+
+def open_corpus(sources, config, name):  # type: ignore
+    from config import Config
+    from data.opening import Opener
+
+    opener = Opener(RecordFormat(Config(data=config)))
+    return opener.join(opener.open(sources), name)

@@ -113,7 +113,9 @@ class Corpus:
         stretches = 1 if self.holds_ids and self.sections == 1 else self.sources[0].slices
         count = stretches * self.sections
         offsets = np.random.RandomState(0).randint(self.sections, size=stretches).tolist()
-        slices = [stretch * self.sections + (section + offset) % self.sections for stretch, offset in enumerate(offsets)]
+        slices = [
+            stretch * self.sections + (section + offset) % self.sections for stretch, offset in enumerate(offsets)
+        ]
         return [(self.size * index // count, self.size * (index + 1) // count) for index in slices]
 
     def parts_between(self, start: int, end: int) -> Iterator[tuple[Source, int, int]]:

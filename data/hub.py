@@ -248,7 +248,9 @@ def _diagnose(error: BaseException, is_first_contact: bool) -> tuple[str, float,
         if name in names:
             return LASTING_FAULTS[name], 0, 0
     responses = [getattr(cause, "response", None) for cause in causes]
-    headers = {each.status_code: each.headers for each in responses if hasattr(each, "status_code") and each is not None}
+    headers = {
+        each.status_code: each.headers for each in responses if hasattr(each, "status_code") and each is not None
+    }
     quota = headers.get(429, {})
     named_wait = re.search(r"\bt=(\d+)", f"{quota.get('RateLimit')} t={quota.get('Retry-After')}")
     if named_wait:

@@ -29,7 +29,9 @@ class ShardLoader:
         self._reader: Iterator[Shard] = iter(())
         self._reader_at = (-1, 0)  # the section and the shard that it gives next
         self._latest: dict[tuple[int, int], Shard] = {}  # all that a small corpus needs, in every epoch
-        settings = corpus.config.model_dump(exclude={"train", "validation", "origin", "workers", "cache_dir", "cache_gb"})
+        settings = corpus.config.model_dump(
+            exclude={"train", "validation", "origin", "workers", "cache_dir", "cache_gb"}
+        )
         recipe = (
             (corpus.fingerprint, [source.version for source in corpus.sources], corpus.shard_bytes, settings),
             corpus.filter and corpus.filter.fingerprint,
@@ -41,7 +43,9 @@ class ShardLoader:
         """Return a shard whose content is `Encoded`."""
         if (section, index) not in self._latest:
             name = hashlib.sha256(f"{self._recipe} {section} {index}".encode()).hexdigest()
-            shard = self.cache.get(name, lambda: self._make(section, index)) if self.cache else self._make(section, index)
+            shard = (
+                self.cache.get(name, lambda: self._make(section, index)) if self.cache else self._make(section, index)
+            )
             self._latest = {(section, index): shard}
         return self._latest[section, index]
 

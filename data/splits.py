@@ -26,7 +26,9 @@ Stored = Sequence[dict[str, Any]]  # what `Splits.state` gave
 class Splits:
     """The corpora of a run. There are several training corpora only in a weighted mixture."""
 
-    def __init__(self, record_format: RecordFormat, documents: Iterable[Any] | None = None, stored: Stored = ()) -> None:
+    def __init__(
+        self, record_format: RecordFormat, documents: Iterable[Any] | None = None, stored: Stored = ()
+    ) -> None:
         """Open the data, or else `documents`. A corpus that is among the `stored` ones is read as it was then."""
         self.format = record_format
         self.stored = stored
@@ -118,7 +120,9 @@ class Splits:
                 scored = [each for each in scored if not own <= {source.identity for source in each.sources}]
             is_overfitting = len(scored) < sum(not each.holds_ids for each in self.validation)
             if is_overfitting:
-                self.lines["validation"] = "is the training data itself, so its loss shows only how well that is learned"
+                self.lines["validation"] = (
+                    "is the training data itself, so its loss shows only how well that is learned"
+                )
             documents = chain.from_iterable(map(_compared_documents, scored))
             corpus.filter = CopyFilter(corpus, Keys(corpus), documents, {} if is_overfitting else self.kept_out)
             sample, fraction = corpus.sample
@@ -219,12 +223,16 @@ class Splits:
             cut = self.format.count_cut(documents, tokenizer, seq_len)
             for name, count in zip(counts, (len(documents), sample.bad, cut), strict=True):
                 counts[name] += count / (fraction or math.inf)
-        lines = {"data": self._about() + ", ".join(f"{round(count):,} {name}" for name, count in counts.items() if count)}
+        lines = {
+            "data": self._about() + ", ".join(f"{round(count):,} {name}" for name, count in counts.items() if count)
+        }
         lines["held out"] = f"{sum(map(len, self.held_out.values())):,} documents" if self.held_out else ""
         empty = [source.name for corpus in self.train for source in corpus.sources if not source.size]
         left_out = [*map(str, self.opener.left_out), *(f"{name} (empty)" for name in empty)]
         lines["left out"] = ", ".join(left_out[:5]) + (f" and {len(left_out) - 5:,} more" if left_out[5:] else "")
-        texts = [text for each in self._usable.values() for document in each[:200] for text in self.format.texts(document)]
+        texts = [
+            text for each in self._usable.values() for document in each[:200] for text in self.format.texts(document)
+        ]
         lines["tokenizer"] = tokenizer.describe_faults(texts)
         if any(entry and entry.get("version", 1) < VERSION for entry in self.known):
             lines["order"] = "new, from the same fraction of the epoch, since an older release began the run"

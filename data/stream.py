@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from itertools import count, islice, repeat
+from itertools import islice, repeat
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -55,7 +55,9 @@ class Cursor:
 class CorpusStream:
     """Yields the rows of one corpus, and keeps `cursor` at the place after the latest."""
 
-    def __init__(self, loader: ShardLoader, cursor: Cursor, seed: int, epochs: int | None, pool: Executor | None) -> None:
+    def __init__(
+        self, loader: ShardLoader, cursor: Cursor, seed: int, epochs: int | None, pool: Executor | None
+    ) -> None:
         self.loader = loader
         self.sections = loader.corpus.sections
         self.cursor = cursor

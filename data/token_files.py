@@ -195,7 +195,9 @@ class TokenLoader(ShardLoader):
         for start, end in self.corpus.ranges(section):
             for span, first, last in self.corpus.parts_between(start, end):
                 assert isinstance(span, Span)
-                pieces.append(self.corpus.read_ids(span.file, span.start + first, span.start + last + 1, self.tokenizer))
+                pieces.append(
+                    self.corpus.read_ids(span.file, span.start + first, span.start + last + 1, self.tokenizer)
+                )
         ids = np.concatenate(pieces)
         lengths = np.array([len(piece) for piece in pieces])
         return Shard(Encoded(ids, lengths, np.ones(len(ids), bool), np.zeros(len(pieces), bool)), 0, 1, True)

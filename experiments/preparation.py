@@ -36,7 +36,9 @@ def prepare(config: Config, show: int = 0, limit: int | None = None) -> Iterator
     for corpus in (*splits.train, *splits.validation):
         kind = "train" if corpus in splits.train else "validation"
         yield f"{kind} {'' if splits.train == [corpus] else corpus.name}".strip()
-        yield from (f"  {name:<17} {value}" for name, value in _describe(corpus, plan.tokenizer, seq_len, limit).items())
+        yield from (
+            f"  {name:<17} {value}" for name, value in _describe(corpus, plan.tokenizer, seq_len, limit).items()
+        )
     yield from (f"{name}: {line}" for name, line in splits.summary(plan.tokenizer, seq_len).items() if name != "data")
     if show:
         yield "\nTokens between ⟦ and ⟧ count in the loss. Between « and » is text that only spells a control token."

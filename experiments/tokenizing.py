@@ -78,7 +78,9 @@ def _write_corpus(corpus: Corpus, tokenizer: Tokenizer, folder: Path, prefix: st
         for section in trange(corpus.sections, desc=corpus.name, disable=None):
             for index in count():
                 name = f"{prefix}-{section:06d}-{index:04d}"
-                path = next((path for path in (folder / f"{name}.bin", folder / f"{name}-last.bin") if path.exists()), None)
+                path = next(
+                    (path for path in (folder / f"{name}.bin", folder / f"{name}-last.bin") if path.exists()), None
+                )
                 if path is None:
                     shard = loader.load(section, index)
                     path = folder / (f"{name}-last.bin" if shard.is_last else f"{name}.bin")
