@@ -27,7 +27,7 @@ HEADROOM = 0.08  # of a card's memory, for fragmentation and for NCCL's buffers
 def stored_bytes(config: Config, costs: Costs) -> int:
     """Return the size of the weights and the optimizer's state, which is what a checkpoint holds."""
     weights = 4 * costs.parameters
-    if config.lora:
+    if not config.trains_all_weights:
         return weights
     moments = 2 * (weights - _bigram_bytes(config, costs))
     if config.optimizer_name == "muon":  # which keeps only one
@@ -42,7 +42,7 @@ def expected_memory(
     seq_len = config.model.seq_len
     itemsize = precision.dtype.itemsize
     bigrams = _bigram_bytes(config, costs)
-    gradients = (4 * costs.parameters - bigrams) * (not config.lora)
+    gradients = (4 * costs.parameters - bigrams) * config.trains_all_weights
     state = stored_bytes(config, costs) + gradients
     if config.runtime.strategy == "fsdp" and ranks > 1:
         state = (state - bigrams) // ranks + 4 * (costs.parameters - costs.matrix_parameters)  # tables are gathered

@@ -13,7 +13,7 @@ from data import Batch
 from launch import Plan, World
 from model import IGNORED, Objective, has_bf16_units
 from model.precision import attention_for
-from model.sampled_softmax import Sample, draw_sample
+from model.sampled_softmax import SoftmaxSample, draw_sample
 from training.averaging import WeightAverage
 from training.batching import cut_rows, deal_out, with_noise
 from training.compiling import Compiler
@@ -212,7 +212,7 @@ class TrainStep:
         positions = torch.arange(tokens.size(1)).repeat(rows, 1) if self.config.data.isolates_documents else None
         return Batch(tokens, tokens.roll(-1, dims=1), positions)
 
-    def _prepare(self, batch: Batch, stage: Stage, step: int) -> tuple[list[Batch], Sample | None]:
+    def _prepare(self, batch: Batch, stage: Stage, step: int) -> tuple[list[Batch], SoftmaxSample | None]:
         """Zero the gradients, and return this rank's micro-batches and the step's sample of the vocabulary."""
         config = self.config
         batch = with_noise(batch, config.training.input_noise, self.plan.tokenizer.vocab_size, config.seed, step)
@@ -230,7 +230,7 @@ class TrainStep:
             sample = sample.to(self.precision.device)
         return deal_out(batch, self.micro_batch_size * cuts, self.world), sample
 
-    def _accumulate(self, module: nn.Module, batch: Batch, scale: Tensor, sample: Sample | None) -> None:
+    def _accumulate(self, module: nn.Module, batch: Batch, scale: Tensor, sample: SoftmaxSample | None) -> None:
         batch = batch.to(self.precision.device)
         is_planned = any(batch.tokens.size(1) == stage.seq_len for stage in self.plan.length.stages)
         fixed_lengths = is_planned and not getattr(self.model, "lengths_vary", False)
