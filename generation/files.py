@@ -10,7 +10,7 @@ from typing import Any
 
 from config import GenerationConfig, UserError
 from data import BadRecord, read_rows
-from generation.continuation import Prompt, Reply
+from generation.continuation import Prompt
 from generation.conversations import CONTEXT_KEYS, TURN_LIST_KEYS, FieldNames, Row, read_question, with_system
 from generation.replies import complete, encode_conversation, encode_text
 from model import LanguageModel
@@ -76,14 +76,3 @@ def jsonl_writer(path: str | None) -> Iterator[Callable[[Iterable[Mapping[str, A
     finally:
         if file and file.is_file() and not file.stat().st_size:
             file.unlink()
-
-
-# TEMPORARY, until their users have moved.
-describe_reply = Reply.to_json
-
-
-def located_records(source: Any) -> Iterator[Any]:
-    """Temporary."""
-    for part in range(source.parts):
-        for number, record, _ in source.read(part):
-            yield record, lambda part=part, number=number: source.locate(part, number)

@@ -84,7 +84,7 @@ def complete(
     with progress_bar(progress, len(waiting), "replies") as bar:
         while waiting:
             width = len(prompts[waiting[0][0]].ids)
-            size = settings.batch_size or fitting_batch_size(model, width, settings.max_new_tokens, samples)
+            size = settings.batch_size or _fitting_batch_size(model, width, settings.max_new_tokens, samples)
             batch = []
             for index, sample in waiting[:size]:
                 each = Continuation(tokenizer, prompts[index], settings, sample_seed(settings, first + index, sample))
@@ -99,7 +99,7 @@ def complete(
     return groups
 
 
-def fitting_batch_size(model: LanguageModel, width: int, max_new_tokens: int, samples: int) -> int:
+def _fitting_batch_size(model: LanguageModel, width: int, max_new_tokens: int, samples: int) -> int:
     """Return how many replies to prompts of `width` tokens take half of the device's free memory."""
     shape = model.config
     positions = width + min(max_new_tokens, shape.seq_len)

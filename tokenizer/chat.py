@@ -13,14 +13,14 @@ from tokenizers import AddedToken
 
 from config import UserError
 from tokenizer.bpe import Tokenizer
-from tokenizer.templates import NATIVE_TEMPLATE, PLAIN_TEMPLATE  # noqa: F401  (until its users have moved)
 
 LEADING_THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 SEARCH_REQUEST = re.compile(r"<search_start>(.*?)<search_end>", re.DOTALL)
 
 # A template yields one string, in which control tokens must be told from text that spells them. Two Unicode
 # noncharacters do that: one breaks up spellings in the text, and the other then flags those that remain.
-LITERAL, CONTROL = "\ufdd0", "\ufdd1"
+LITERAL = "\ufdd0"
+CONTROL = "\ufdd1"
 
 
 class Message(NamedTuple):
@@ -72,18 +72,18 @@ class ChatEncoder:
         self.stop_ids = tokenizer.stop_ids | ({self.end_of_turn_id} if self.end_of_turn_id is not None else set())
 
     def encode_prompt(self, messages: Sequence[Message]) -> list[int]:
-        """The conversation so far, and the opening of the assistant's next turn."""
+        """Return the ids of the conversation so far, and of the opening of the assistant's next turn."""
         return self._tokenize(self._render(self._escape(messages), open_turn=True))[0]
 
     def encode(self, messages: Sequence[Message]) -> tuple[list[int], list[bool]]:
-        """The ids and the loss mask, which covers the assistant's text and the ends of its turns."""
-        messages = [message if isinstance(message, Message) else Message(*message) for message in messages]
+        """Return the ids and the loss mask, which covers the assistant's text and the ends of its turns."""
         turns = self._escape(messages)
         text = self._render(turns)
         ids, ends = self._tokenize(text)
         loss_mask = [False] * len(ids)
         for index in (index for index, message in enumerate(messages) if message.is_learned):
-            before, through = self._render(turns[:index], open_turn=True), self._render(turns[: index + 1])
+            before = self._render(turns[:index], open_turn=True)
+            through = self._render(turns[: index + 1])
             if not text.startswith(before):
                 # The opening of a turn may differ from the turn itself, as an empty thought does from a real one.
                 if not text.startswith(self._render(turns[:index])):
@@ -118,8 +118,9 @@ class ChatEncoder:
         return self.tokenizer.spelling.sub(lambda match: match[0][0] + LITERAL + match[0][1:], text)
 
     def _answer(self, content: str, reasoning: str) -> str:
-        """In an assistant's text, a leading thought and search requests are live. All else is literal."""
-        if not reasoning and (thought := LEADING_THOUGHT.match(content)):
+        """Escape an assistant's text, except for its leading thought and its search requests."""
+        thought = LEADING_THOUGHT.match(content)
+        if thought and not reasoning:
             return f"<think>{self._with_searches(thought[1])}</think>{self._with_searches(content[thought.end() :])}"
         return (f"<think>{self._with_searches(reasoning)}</think>" if reasoning else "") + self._with_searches(content)
 
@@ -129,7 +130,7 @@ class ChatEncoder:
         return "".join(pieces)
 
     def _render(self, turns: list[dict[str, str]], open_turn: bool = False) -> str:
-        """The template's output, with each control token flagged."""
+        """Return the template's output, with each control token flagged."""
         names = self.tokenizer.conventions
         try:
             text = self.template.render(
@@ -140,7 +141,7 @@ class ChatEncoder:
         return self.tokenizer.spelling.sub(lambda match: CONTROL + match[0], text).replace(LITERAL, "")
 
     def _tokenize(self, text: str) -> tuple[list[int], list[int]]:
-        """The ids, and where in the text each one ends."""
+        """Return the ids, and where in the text each one ends."""
         encoding = self.backend.encode(text)
         return [self.real_ids.get(index, index) for index in encoding.ids], [end for _, end in encoding.offsets]
 

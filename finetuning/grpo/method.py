@@ -5,22 +5,21 @@ from statistics import fmean
 from typing import Any
 
 from config import Config, GenerationConfig, RunError, UserError
-from data import BadRecord, Corpus, Cursor
+from data import Cursor
 from evaluation.answers import reply_metrics
+from evaluation.scoring import in_lockstep
 from finetuning.grpo.loss import Group, PolicyLoss
-from finetuning.grpo.questions import QuestionStream
+from finetuning.grpo.questions import Questions, QuestionStream
 from finetuning.grpo.rewards import REWARDS, Reward, apply_reward
 from generation.chat import training_samples
 from generation.conversations import Question
-from generation.replies import complete, encode_conversation, fitting_batch_size
+from generation.replies import complete
 from launch import Plan, World
 from model import LanguageModel
-from tokenizer.chat import ChatEncoder
 from training.method import Method
 from training.metrics import Metrics
 from training.step import TrainStep
 
-MOST_HELD_OUT = 256  # of a source's questions that are answered at each validation
 NOT_FOR_REPLIES = "max_minutes max_tokens tokens_per_parameter stages softmax_sample input_noise label_smoothing z_loss"
 
 
@@ -62,30 +61,12 @@ class Grpo(Method):
         self.model = train_step.model
         self.loss = train_step.objective
         self.loss.prepare(self.settings.temperature, plan.tokenizer.vocab_size, plan.precision.device)
-        self.encoder = ChatEncoder(plan.tokenizer, plan.description.date)
-        self.too_long = 0
-        self.questions = [self._read_questions(corpus) for corpus in plan.splits.train]
-        limit = None if plan.config.data.validation else MOST_HELD_OUT
-        self.validation = {corpus.name: self._read_questions(corpus)[:limit] for corpus in plan.splits.validation}
+        self.questions = Questions(plan)
         self.groups: list[Group] = []  # of the last step
-
-    def _read_questions(self, corpus: Corpus) -> list[Question]:
-        questions = []
-        for question in corpus.documents():
-            try:
-                encode_conversation(self.encoder, question.turns, self.plan.config.model.seq_len)
-                questions.append(question)
-            except BadRecord as problem:
-                self.too_long += 1
-                if self.plan.config.data.on_bad_record != "skip":
-                    raise UserError(f"{question.location}: {problem}. Raise model.seq_len, or drop the row.") from None
-        if not questions:
-            raise UserError("A source has no question that leaves room for a reply. Raise model.seq_len.")
-        return questions
 
     def batches(self, cursors: Sequence[Cursor], step: int) -> Any:
         """Open the batches of questions that follow the cursors."""
-        return QuestionStream(self.plan, self.questions, cursors)
+        return QuestionStream(self.plan, self.questions.train, cursors)
 
     def forward_backward(self, batch: Any, step: int) -> dict[str, Any]:
         """Sample and reward replies to the questions in `batch`, and compute the gradients."""
@@ -106,34 +87,26 @@ class Grpo(Method):
 
     def roll_out(self, questions: list[Question], temperature: float, seed: int, group_size: int) -> list[Group]:
         """Return a group for each question, on all ranks. Each does its share, and a reward that fails stops all."""
-        config = self.plan.config
         # No top-k, top-p or penalty, since the loss is that of the model's own distribution.
-        kept = config.generation.model_dump(include={"max_new_tokens", "stop", "batch_size"})
+        kept = self.plan.config.generation.model_dump(include={"max_new_tokens", "stop", "batch_size"})
         settings = GenerationConfig(temperature=temperature, seed=seed, **kept)
-        prompts = [encode_conversation(self.encoder, question.turns, config.model.seq_len) for question in questions]
-        start, end = (len(questions) * rank // self.world.size for rank in (self.world.rank, self.world.rank + 1))
-        first, last = start, end
-        if self.train_step.is_sharded:  # all ranks must make the same calls, so each of them samples everything
-            first, last = 0, len(questions)
-            width = max(len(prompt.ids) for prompt in prompts)
-            fitting = fitting_batch_size(self.model, width, settings.max_new_tokens, group_size)
-            settings.batch_size = settings.batch_size or self.world.all_reduce_min(fitting)
-        share: list[Group] | RunError = []
+        first = len(questions) * self.world.rank // self.world.size
+        mine = questions[first : len(questions) * (self.world.rank + 1) // self.world.size]
+        prompts = [self.questions.encode(question) for question in mine]
+        groups = []
+        failure = None
         try:
-            with self.evaluating():
-                replies = complete(self.model, self.plan.tokenizer, prompts[first:last], settings, group_size, first)
-            groups = []
-            for index in range(start, end):
-                rewards = [apply_reward(self.reward, questions[index], reply) for reply in replies[index - first]]
-                groups.append(Group(prompts[index].ids, replies[index - first], rewards))
-            share = groups
+            with self.evaluating(), in_lockstep(self.model, self.world):
+                replies = complete(self.model, self.plan.tokenizer, prompts, settings, group_size, first)
+            for question, prompt, group in zip(mine, prompts, replies, strict=True):
+                groups.append(Group(prompt.ids, group, [apply_reward(self.reward, question, each) for each in group]))
         except RunError as error:
-            share = error
-        shares = self.world.all_gather(share)
-        for each in (share, *shares):
-            if isinstance(each, RunError):
-                raise each
-        return [group for each in shares for group in each]
+            failure = error
+        shares = self.world.all_gather((groups, failure))
+        for _, error_of_rank in shares:
+            if error_of_rank:
+                raise failure or error_of_rank
+        return [group for share, _ in shares for group in share]
 
     def _measure(self, groups: list[Group]) -> dict[str, float]:
         replies = [reply for group in groups for reply in group.replies]
@@ -146,14 +119,16 @@ class Grpo(Method):
 
     def validate(self) -> dict[str, float]:
         """Reward greedy replies. The loss is the negative reward, so that the best checkpoint has the highest."""
-        sets = {name: self.roll_out(questions, 0, 0, 1) for name, questions in self.validation.items()}
+        if not self.questions.validation:
+            return {}
+        sets = {name: self.roll_out(questions, 0, 0, 1) for name, questions in self.questions.validation.items()}
         values = self._measure([group for groups in sets.values() for group in groups])
         values |= {f"{name}/reward": self._measure(groups)["reward"] for name, groups in sets.items() if name}
         return {f"validation/{key}": value for key, value in (values | {"loss": 0 - values["reward"]}).items()}
 
     def sample(self, model: LanguageModel) -> list[tuple[str, str]]:
         """Answer the sample prompts, or else the first questions of the validation data."""
-        conversations = (question.turns for questions in self.validation.values() for question in questions)
+        conversations = (question.turns for questions in self.questions.validation.values() for question in questions)
         return training_samples(model, self.plan.tokenizer, self.plan.config, conversations)
 
     def describe(self, metrics: Metrics, group: str) -> str:
@@ -166,9 +141,4 @@ class Grpo(Method):
 
     def summary(self) -> dict[str, str]:
         """Count the batch and the corpus in questions."""
-        left_out = f", and {self.too_long:,} left out for their length" if self.too_long else ""
-        return {
-            "batch": f"{self.plan.config.training.batch_size} questions, with {self.settings.group_size} replies each",
-            "corpus": f"{sum(map(len, self.questions)):,} questions{left_out}",
-            "time": "depends on the replies. The counts of tokens are for replies that fill the context.",
-        }
+        return self.questions.summary()

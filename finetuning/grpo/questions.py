@@ -1,16 +1,23 @@
 """Questions as the data of a run: what a row means, and the order in which they are asked."""
 
 import hashlib
-import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from itertools import islice
+from typing import Any, Self
 
-from config import Config
-from data import BadRecord, Cursor, RecordFormat
+import numpy as np
+
+from config import Config, UserError
+from data import BadRecord, Corpus, Cursor, RecordFormat
+from generation.continuation import Prompt
 from generation.conversations import FieldNames, Question, Row, conversation_text, question_text, read_question
+from generation.replies import encode_conversation
 from launch import Plan
 from tokenizer import Tokenizer
+from tokenizer.chat import ChatEncoder
+
+MOST_HELD_OUT = 256  # of a source's held-out questions, only so many are answered at each validation
 
 
 class QuestionFormat(RecordFormat):
@@ -50,8 +57,49 @@ class QuestionFormat(RecordFormat):
         for question in documents:
             texts = [text for turn in question.turns for text in (turn.reasoning, turn.content) if text]
             by_hash[hashlib.sha256("\0".join(texts).encode()).digest()] = question
-        count = min(max(1, round(0.02 * len(by_hash))), 256)
+        count = min(max(1, round(0.02 * len(by_hash))), MOST_HELD_OUT)
         return [by_hash[digest] for digest in sorted(by_hash)[:count]]
+
+
+class Questions:
+    """A run's questions, in memory. One that leaves no room for a reply is a bad record."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.config = plan.config
+        self.encoder = ChatEncoder(plan.tokenizer, plan.description.date)
+        self.too_long = 0
+        self.train = [self._read(corpus) for corpus in plan.splits.train]
+        limit = None if self.config.data.validation else MOST_HELD_OUT
+        self.validation = {corpus.name: self._read(corpus)[:limit] for corpus in plan.splits.validation}
+
+    def encode(self, question: Question) -> Prompt:
+        """Return a question's prompt."""
+        return encode_conversation(self.encoder, question.turns, self.config.model.seq_len)
+
+    def _read(self, corpus: Corpus) -> list[Question]:
+        questions = []
+        for question in corpus.documents():
+            try:
+                self.encode(question)
+                questions.append(question)
+            except BadRecord as problem:
+                self.too_long += 1
+                if self.config.data.on_bad_record != "skip":
+                    raise UserError(f"{question.location}: {problem}. Raise model.seq_len, or drop the row.") from None
+        if not questions:
+            raise UserError("A source has no question that leaves room for a reply. Raise model.seq_len.")
+        return questions
+
+    def summary(self) -> dict[str, str]:
+        """Return the lines of the start-up summary that count questions in place of tokens."""
+        assert self.config.grpo
+        group_size = self.config.grpo.group_size
+        left_out = f", and {self.too_long:,} left out for their length" if self.too_long else ""
+        return {
+            "batch": f"{self.config.training.batch_size} questions per step, with {group_size} replies to each",
+            "corpus": f"{sum(map(len, self.train)):,} questions{left_out}",
+            "time": "depends on the replies. The counts of tokens are for replies that fill the context.",
+        }
 
 
 class QuestionStream:
@@ -59,29 +107,36 @@ class QuestionStream:
 
     def __init__(self, plan: Plan, questions: list[list[Question]], cursors: Sequence[Cursor]) -> None:
         self.plan = plan
-        self.questions = questions  # of each source
         self.cursors = list(cursors)
-        self.orders: dict[int, tuple[int, list[Question]]] = {}  # each source's epoch, and its order in that
+        self.sources = [self._shuffled(index, each) for index, each in enumerate(questions)]
+        self.weights = np.array([corpus.weight for corpus in plan.splits.train], float)
 
-    def __iter__(self) -> "QuestionStream":
+    def _shuffled(self, source: int, questions: list[Question]) -> Iterator[Question]:
+        size = len(questions)
+        epoch, start = divmod(round(self.cursors[source].epochs * size), size)
+        while epoch != self.plan.length.epochs:
+            order = np.random.default_rng([self.plan.config.seed, source, epoch]).permutation(size)
+            for taken, index in enumerate(order[start:], start + 1):
+                cursor = self.cursors[source]
+                self.cursors[source] = replace(cursor, epochs=epoch + taken / size, tokens=cursor.tokens + 1)
+                yield questions[index]
+            epoch += 1
+            start = 0
+
+    def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> tuple[list[Question], list[Cursor]]:
-        corpora = self.plan.splits.train
         batch: list[Question] = []
-        while len(batch) < self.plan.config.training.batch_size:
-            # The source that is furthest behind its share gives the next question.
-            source = min(range(len(corpora)), key=lambda index: self.cursors[index].tokens / corpora[index].weight)
-            cursor = self.cursors[source]
-            size = len(self.questions[source])
-            epoch, place = divmod(round(cursor.epochs * size), size)
-            if batch and epoch == self.plan.length.epochs:
-                break
-            if source not in self.orders or self.orders[source][0] != epoch:
-                shuffler = random.Random(f"{self.plan.config.seed}/{source}/{epoch}")
-                self.orders[source] = (epoch, shuffler.sample(self.questions[source], size))
-            batch.append(self.orders[source][1][place])
-            self.cursors[source] = replace(cursor, epochs=epoch + (place + 1) / size, tokens=cursor.tokens + 1)
+        owed = np.array([cursor.owed for cursor in self.cursors])
+        for _ in range(self.plan.config.training.batch_size):
+            source = owed.argmax()  # the one that is furthest behind its share
+            batch += islice(self.sources[source], 1)
+            owed += self.weights / self.weights.sum()
+            owed[source] -= 1
+        if not batch:
+            raise StopIteration
+        self.cursors = [replace(cursor, owed=value) for cursor, value in zip(self.cursors, owed.tolist(), strict=True)]
         return batch, list(self.cursors)
 
     def prefetch(self) -> None:

@@ -57,9 +57,7 @@ def weights(run):
 
 
 @pytest.mark.parametrize("variant", ["standard", "speedrun"])
-def test_the_loss_and_its_gradient_are_those_of_a_plain_loop_without_dropout(
-    configure, base_settings, tmp_path, variant
-):
+def test_the_loss_and_its_gradient_are_those_of_a_loop_without_dropout(configure, base_settings, tmp_path, variant):
     def reward(row, reply):
         return 1.0 if row["question"] == "Is 1 odd?" else len(reply)  # so one group has no signal
 
@@ -112,7 +110,7 @@ def test_a_resume_and_a_branch_are_exact(configure, undecided, changes):
     whole, parts = (configure(name, training__batch_size=8, **changes) for name in ("whole", "parts"))
     train_model(whole)
     Trainer(parts, stop_at=2).fit()  # the next step crosses the end of an epoch
-    branch = configure("branch", training={"resume_from": parts.run_dir, "log_every": 1}, grpo=None, **changes)
+    branch = get_config({"run_dir": parts.run_dir + "-branch", "training": {"resume_from": parts.run_dir}})
     train_model(branch)
     train_model(parts)
     assert_same_run(whole, parts)
@@ -241,8 +239,8 @@ def test_what_chat_tuning_holds_out_of_a_file_is_held_out_here_too(configure, tm
     data = {"train": write_jsonl(tmp_path / "both.jsonl", rows), "format": "chat"}
     chats = Trainer(configure("chat", grpo=None, data=data)).plan.splits.validation[0].documents()
     held_out, method = {turns[0].content for turns in chats}, Trainer(configure(data=data, seed=5)).method
-    assert held_out and held_out == {question.turns[0].content for question in method.validation[""]}
-    assert {row["question"] for row in rows} - held_out == {each.turns[0].content for each in method.questions[0]}
+    assert held_out and held_out == {question.turns[0].content for question in method.questions.validation[""]}
+    assert {row["question"] for row in rows} - held_out == {each.turns[0].content for each in method.questions.train[0]}
 
 
 @pytest.mark.parametrize(
