@@ -4,21 +4,3 @@ from checkpoint.description import Description, Length, Stage
 from checkpoint.folder import FORMAT_VERSION, Checkpoint, DamagedCheckpoint, write_atomically, write_checkpoint
 from checkpoint.run_folder import RunFolder, find_checkpoint, read_metrics
 from checkpoint.tensors import check_shapes, is_sharded, local_part, shard_like
-
-__all__ = [
-    "FORMAT_VERSION",
-    "Checkpoint",
-    "DamagedCheckpoint",
-    "Description",
-    "Length",
-    "RunFolder",
-    "Stage",
-    "read_metrics",
-    "check_shapes",
-    "find_checkpoint",
-    "is_sharded",
-    "local_part",
-    "shard_like",
-    "write_atomically",
-    "write_checkpoint",
-]

@@ -26,6 +26,12 @@ def _keep_old_behaviour(settings: dict[str, Any], version: int) -> None:
     if version < 4:
         settings["training"].update(stages=[], softmax_sample=0)
         settings["data"]["workers"] = min(settings["data"]["workers"], 64)
-        if settings["model"].get("variant") == "speedrun":
-            settings["model"]["leave_out"] += ["pointer", "bigram_signs"]
-            settings["model"].update(attention_convolution=True, bigram_rows_per_token=4)
+    upgrade_model_settings(settings["model"], version)
+
+
+def upgrade_model_settings(model: dict[str, Any], version: int) -> dict[str, Any]:
+    """Change the `model` section of a checkpoint or of an export in place, and return it."""
+    if version < 4 and model.get("variant") == "speedrun":
+        model["leave_out"] = [*model.get("leave_out", []), "pointer", "bigram_signs"]
+        model.update(attention_convolution=True, bigram_rows_per_token=4)
+    return model

@@ -49,6 +49,10 @@ def dry_run(config: Config, card: str | None = None) -> Iterator[str]:
         length = plan.length
         flops = plan.flops_per_token() * length.tokens
         lines = describe_plan(plan)
+        if config.grpo:
+            from finetuning.grpo.questions import Questions
+
+            lines |= Questions(plan).summary()
         for callback in addons.callbacks(plan, is_main=False):
             lines |= callback.summary()
     with torch.device("meta"):

@@ -2,5 +2,3 @@
 
 from launch.plan import Plan, make_plan
 from launch.world import World
-
-__all__ = ["Plan", "World", "make_plan"]

@@ -96,6 +96,7 @@ def make_plan(
 
     if not parent and "seq_len" not in start.asked.model.model_fields_set:
         config = _with_context(config, start, splits, tokenizer, precision, world)
+    splits.format.config = config
     budget = replace(budget, epoch_tokens=splits.tokens_before_repeat(tokenizer))
     config, costs, shape_flops, size = choose_model(config, start, model, vocab_size, budget, precision)
     cursors = starting_cursors(config, start, splits)

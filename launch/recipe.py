@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from config import Config
+from config.settings import StageConfig
 from launch import addons
 
 # The run at which the learning rates were tuned. The exponents carry them from there to published large runs.
@@ -17,7 +18,13 @@ MOST_FINE_TUNING_EPOCHS = 4  # more would need a regularisation that wears away 
 
 def with_shortcuts(config: Config, vocab_size: int, may_sample: bool) -> Config:
     """Fill in the stages and the sampled softmax, which make the steps of a run from scratch cheaper."""
-    return _filled_in(config, {"training.stages": [], "training.softmax_sample": 0})
+    seq_len = config.model.seq_len
+    is_pretraining = config.from_scratch and config.data.format == "text"
+    stages = []
+    if is_pretraining and seq_len >= 256 and seq_len % 4 == 0:
+        stages = [StageConfig(start=0, seq_len=seq_len // 4), StageConfig(start=0.4)]
+    sample = vocab_size // 4 if is_pretraining and may_sample and vocab_size >= 2048 else 0
+    return _filled_in(config, {"training.stages": stages, "training.softmax_sample": sample})
 
 
 def with_recipe(config: Config, steps: int, epochs: float) -> Config:

@@ -13,8 +13,7 @@ import torch.nn.functional as F
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from checkpoint import read_metrics
-from config import DataConfig, given_settings
-from data import Tally, open_corpus
+from config import given_settings
 from interop import load_model
 from model import IGNORED, build_gpt
 
@@ -37,15 +36,6 @@ def write_jsonl(path, records):
     lines = (json.dumps({"text": record} if isinstance(record, str) else record) + "\n" for record in records)
     path.write_text("".join(lines))
     return str(path)
-
-
-def corpus_of(source, **settings):
-    config = DataConfig(train=str(source) if isinstance(source, Path) else source, **settings)
-    return open_corpus(config.train, config, "train")
-
-
-def documents_of(source, **settings):
-    return list(corpus_of(source, **settings).documents(Tally()))
 
 
 def lively_model(vocab_size=300, seq_len=32, **options):

@@ -15,7 +15,7 @@ def test_a_copy_without_the_add_ons_pretrains_validates_samples_saves_and_resume
     for package in CORE:
         shutil.copytree(ROOT / package, fork / package)
     shutil.copy(ROOT / "train.py", fork)
-    changes = {"tokenizer": {"file": None, "vocab_size": 300}, "logging__sample_prompts": ["A heron"]}
+    changes = {"tokenizer": {"vocab_size": 300}, "logging__sample_prompts": ["A heron"]}
     config = configure(**changes)
     run_forked("train.py", "--config", settings_file(config), "--stop-at", 5, cwd=fork)
     assert saved_steps(config) == [5]

@@ -1,7 +1,5 @@
-"""The loop, and all that it needs: optimizers, schedules, parallelism, callbacks, sweeps."""
+"""The loop, and all that it needs: the step, optimizers, schedules, parallelism, validation and logs."""
 
 from training.callbacks import Callback
 from training.metrics import Metrics
 from training.trainer import Trainer, train_model
-
-__all__ = ["Callback", "Metrics", "Trainer", "train_model"]

@@ -16,7 +16,6 @@ from fixtures import (
 from forked import run_forked
 
 from config import TokenizerConfig, UserError, get_config
-from data.text import shuffling
 from tokenizer import train_tokenizer
 from training import Callback, Trainer, train_model
 
@@ -154,8 +153,8 @@ def test_logs_have_one_value_for_each_step(configure):
 
 
 def test_a_bad_record_saves_first(configure, tmp_path, monkeypatch):
-    monkeypatch.setattr(shuffling, "WINDOW_LENGTH", 1000)
-    monkeypatch.setattr("data.cursor.BLOCK_TOKENS", 128)
+    monkeypatch.setattr("data.corpus.SHARD_BYTES", 1000)
+    monkeypatch.setattr("data.readers.file.PART_BYTES", 30)
     changes = {"data__train": write_jsonl(tmp_path / "a.jsonl", [*prose(30), {"text": 7}]), "training__max_steps": 60}
     trainer = Trainer(config := configure(**changes))
     with pytest.raises(UserError, match="a.jsonl, line 31"):
