@@ -25,7 +25,7 @@ from launch.speed import GPU_UTILISATION, typical_flops_per_second
 from launch.start import Start, find_start
 from launch.vocabulary import find_tokenizer
 from launch.world import World
-from model import LanguageModel, Precision
+from model import GPT, LanguageModel, Precision
 from model.costs import Costs, count_costs
 from model.objective import can_sample
 from model.variants import count_size
@@ -110,11 +110,11 @@ def make_plan(
         length = choose_length(config, parent, max(epochs * splits.estimate_tokens(tokenizer), _done(parent) + 1))
     else:
         length = choose_length(config, parent, planned_tokens(config, parent, size, budget, costs.flops_per_token))
-    asked = start.asked
+    chose_lr = start.asked.optimizer.lr is not None and not start.resumed
     description = Description(
         config=_with_recipe(config, length, budget.epoch_tokens),
-        given=start.resumed.given if start.resumed else asked.must_match_on_resume(),
-        lr_is_given=parent.description.lr_is_given if parent else False,
+        given=start.resumed.given if start.resumed else start.asked.must_match_on_resume(),
+        lr_is_given=chose_lr or bool(parent and parent.description.lr_is_given),
         length=length,
         vocab_size=vocab_size,
         train=splits.state(),
@@ -125,8 +125,6 @@ def make_plan(
         tokenizer=tokenizer.fingerprint,
         documents_from_python=documents is not None,
     )
-    if asked.optimizer.lr and not start.resumed:
-        description = replace(description, lr_is_given=True)
     return Plan(
         description=description,
         start=start,
@@ -180,7 +178,7 @@ def choose_model(
     with torch.device("meta" if given is None else "cpu"), torch.random.fork_rng(devices=[]):
         model = start.construct(config.model, vocab_size, given)
     may_sample = can_sample(model, config.training) and config.trains_all_weights
-    config = with_shortcuts(config, vocab_size, may_sample)
+    config = with_shortcuts(config, vocab_size, isinstance(model, GPT), may_sample)
     training = config.training
     if training.softmax_sample and not (may_sample and training.softmax_sample < vocab_size):
         raise UserError(

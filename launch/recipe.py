@@ -16,10 +16,10 @@ MOST_EPOCHS = 40
 MOST_FINE_TUNING_EPOCHS = 4  # more would need a regularisation that wears away what the model has learned
 
 
-def with_shortcuts(config: Config, vocab_size: int, may_sample: bool) -> Config:
+def with_shortcuts(config: Config, vocab_size: int, is_gpt: bool, may_sample: bool) -> Config:
     """Fill in the stages and the sampled softmax, which make the steps of a run from scratch cheaper."""
     seq_len = config.model.seq_len
-    is_pretraining = config.from_scratch and config.data.format == "text"
+    is_pretraining = is_gpt and config.from_scratch and config.data.format == "text"
     stages = []
     if is_pretraining and seq_len >= 256 and seq_len % 4 == 0:
         stages = [StageConfig(start=0, seq_len=seq_len // 4), StageConfig(start=0.4)]

@@ -8,8 +8,10 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
 
 from checkpoint import Checkpoint, read_metrics
+from checkpoint.probe import check_and_probe
 from checkpoint.stored_model import ModelArgument
 from config import Config, RunError, UserError, notice
 from config.signals import StopSignals
@@ -21,10 +23,10 @@ from launch.plan import with_measured_speed
 from launch.speed import measured_peak_flops
 from launch.summary import describe_plan, format_summary
 from launch.world import explaining_lost_ranks, local_rank
-from model import Objective, choose_precision
+from model import LanguageModel, Objective, choose_precision
 from model.costs import count_costs
+from model.self_check import check_model
 from model.variants import build_skeleton
-from training.building import build_run_model
 from training.memory import advice_for_a_step, explaining_out_of_memory
 from training.optimizer import OptimizerArgument, check_optimizer_name
 from training.provenance import record_start
@@ -54,10 +56,38 @@ def plan_run(
     return plan
 
 
+def build_run_model(plan: Plan, given: ModelArgument, world: World) -> tuple[nn.Module, str, str]:
+    """Return the model with its starting weights, the `probe.json` of its checkpoints, and its self-check's result.
+
+    Every rank constructs the whole model in host memory from the same seed, so all start with the same tensors.
+    """
+    config = plan.config
+    base = plan.start.base
+    entries = plan.tokenizer.vocab_size
+    torch.manual_seed(config.seed)
+    model = plan.start.construct(config.model, plan.description.vocab_size, given)
+    if getattr(model, "vocab_size", entries) < entries:
+        raise UserError(f"The model has {model.vocab_size} entries, but the tokenizer {entries}.")
+    with torch.random.fork_rng(devices=[]):
+        self_check = check_model(model, config, None if isinstance(given, nn.Module) else given)
+        world.on_main(lambda: addons.check_exports(config, model, plan.tokenizer))
+        resumes = plan.start.resumed is not None
+        strict, probe = world.on_main(lambda: check_and_probe(model, base, config, entries, resumes, given))
+    addons.add_adapters(model, plan)
+    if isinstance(model, LanguageModel):
+        model.recompute_blocks = config.runtime.activation_checkpointing
+        model.tokenizer = plan.tokenizer
+        model.is_chat = plan.description.is_chat
+        model.trained_context = plan.description.trained_context
+    if base:
+        base.load_into(model, strict)
+    return model, probe, self_check
+
+
 def _seconds_per_token(plan: Plan, world: World, given: ModelArgument, optimizer: OptimizerArgument) -> float:
     """Time the steps of a spare model, for a twentieth of the run."""
     notice("Measuring the speed, to fit the run into training.max_minutes.")
-    spare = build_run_model(plan, copy.deepcopy(given), world).model
+    spare = build_run_model(plan, copy.deepcopy(given), world)[0]
     if isinstance(optimizer, torch.optim.Optimizer):  # it holds the parameters of the real model
         optimizer = None
     allowance = min(max(3 * (plan.config.training.max_minutes or 0), 1.0), 30.0)

@@ -22,7 +22,6 @@ from launch.memory import SMALLER_MODEL
 from launch.world import join_world
 from model import LanguageModel
 from training import lifecycle, schedule
-from training.building import build_run_model
 from training.callbacks import Callback, Callbacks
 from training.logs import built_in_callbacks
 from training.memory import explaining_out_of_memory
@@ -72,7 +71,7 @@ class Trainer:
             self.config = plan.config
             self.tokenizer = plan.tokenizer
             self.flops_per_token = round(plan.flops_per_token())
-            self.model, probe, self.self_check = build_run_model(plan, model, world)
+            self.model, probe, self.self_check = lifecycle.build_run_model(plan, model, world)
             method_class = addons.method_class(plan.config) or Method
             self.train_step = TrainStep(plan, world, self.model, optimizer, method_class.objective_class)
             self.optimizer = self.train_step.optimizer
