@@ -18,15 +18,14 @@ from model.objective import Objective
 from model.sampled_softmax import draw_sample
 
 aten = torch.ops.aten
-PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
+PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._grouped_mm)
 CHOICES = (aten.topk, aten.sort)  # their indices must differ, even among zeros
 ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
-# torch has no formula for its CPU kernel. The arguments are the shapes of the queries, keys and values.
-ATTENTION_FLOPS = {
-    ATTENTION: lambda q, k, v, *_, **__: 2 * q[:3].numel() * k[2] * (q[3] + v[3]),
-    aten._scaled_dot_product_flash_attention_for_cpu_backward: (
-        lambda _, q, k, v, *__, **___: 4 * q[:3].numel() * k[2] * (q[3] + v[3])
-    ),
+ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
+FORMULAS = {  # those that torch lacks, from the shapes of the arguments
+    ATTENTION: lambda q, k, *_, **__: 4 * q.numel() * k[2],
+    ATTENTION_BACKWARD: lambda gradient, q, k, *_, **__: 8 * q.numel() * k[2],
+    aten._grouped_mm: lambda left, right, *_, **__: 2 * left.numel() * right[-1],
 }
 MOST_PARAMETERS = 2e11  # beyond this, not even one layer would fit into memory
 
@@ -88,7 +87,7 @@ def count_costs(
         with torch.random.fork_rng(devices=[]), torch.enable_grad(), fused:
             model = copy_with_weights(model, weights).train()
             sample = draw_sample(tokens, model.vocab_size, softmax_sample, 0, 0) if softmax_sample else None
-            with _SkipArithmetic(), FlopCounterMode(display=False, custom_mapping=ATTENTION_FLOPS) as counter:
+            with _SkipArithmetic(), FlopCounterMode(display=False, custom_mapping=FORMULAS) as counter:
                 counter.mod_tracker.__exit__()  # its counts by module are slow, and fail in `autograd.grad`
                 Objective(model, settings=settings)(tokens, tokens, None, torch.ones(()), sample).backward()
             with autocast:
@@ -144,8 +143,12 @@ class _SkipArithmetic(TorchDispatchMode):
     def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
         if function is aten._to_copy.default and args[0].numel() > 1 and not any(args[0].stride()):
             return torch.zeros((), dtype=kwargs.get("dtype")).expand(args[0].shape)  # autocast's copy of a weight
+        if function is aten._grouped_mm.default:  # which the meta device takes only in bf16
+            left, right, offsets = args[:3]
+            groups = offsets.shape if left.ndim == right.ndim == 2 else ()
+            return self._zeros_like(left.new_empty(*groups, left.size(-2), right.size(-1), device="meta"))
         leaves = [leaf for arg in args for leaf in (arg if isinstance(arg, list) else [arg])]
-        is_costly = function.overloadpacket in (*PRODUCTS, *ATTENTION_FLOPS) or any(map(_is_large, leaves))
+        is_costly = function.overloadpacket in (*PRODUCTS, *FORMULAS) or any(map(_is_large, leaves))
         if function._schema.is_mutable and _is_large(leaves[0]):
             return args[0]
         if not is_costly or function.is_view or function._schema.is_mutable or function.overloadpacket in CHOICES:

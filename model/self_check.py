@@ -188,6 +188,8 @@ def _with_noise(model: nn.Module) -> Any:
             weights.append(parameter.detach())
         elif parameter.ndim < 2:  # a range that suits gains, gates and decays
             weights.append(torch.empty(shape).uniform_(0.2, 0.8))
+        elif parameter.ndim == 2 and size > 2**22:  # each row is the one before, shifted
+            weights.append((torch.randn(sum(shape)) / math.sqrt(shape[1])).as_strided(shape, (1, 1)))
         else:
             if shape not in noise:
                 period = torch.randn(65_537) / math.sqrt(shape[-1])
