@@ -21,10 +21,11 @@ from model.costs import copy_with_weights, count_parameters
 from model.interface import LanguageModel, decode, project
 
 Builder = Callable[[ModelConfig, int], nn.Module]
-SHORT, LONGEST = 13, 4096  # tokens
+SHORT = 13  # tokens
+LONGEST = 4096
 NARROW = {"d_model": 32, "q_head": 2, "kv_head": 1, "head_dim": 16, "d_ff": 64}
 TOLERANCE = 1e-4  # of the logits' spread. A routed layer rounds differently when its other tokens change.
-RANK = 16
+RANK = 16  # at which large linear layers run
 
 
 def check_model(model: nn.Module, config: Config, build: Builder | None = None) -> str:
@@ -32,34 +33,37 @@ def check_model(model: nn.Module, config: Config, build: Builder | None = None) 
 
     `build` is the function that constructed the model, if that is not its class.
     """
+    if not getattr(model, "needs_probe", True):
+        return "none, since the model's code is a library's"
     if not getattr(model, "causal", True):
+        model.cache_is_exact = False  # type: ignore[assignment]
         return "none, since the model is not meant to be causal"
-    passed, failure = 0, None
+    outcome = ""
     with torch.random.fork_rng(devices=[]), torch.enable_grad(), _Shortcuts():
         try:
             copies = _noisy_copies(model, config.model.seq_len, build)
         except Exception as error:
-            copies, failure = [], error
+            return f"none, since the model cannot be copied: {error!r}"
+        if isinstance(model, LanguageModel):
+            model.cache_is_exact = _cache_agrees(copies)
         for (noisy, length), training in product(copies, (True, False)):
             try:
                 if length <= SHORT or not config.data.isolates_documents:
                     _check_pass(noisy.train(training), length, packed=False)
                 if config.data.isolates_documents:
                     _check_pass(noisy.train(training), length, packed=True)
-                passed = length
+                outcome = f"causal over {length:,} tokens"
             except UserError:
                 raise
             except Exception as error:  # it may need its GPU, or a length that is a multiple of its chunks
-                failure = error
-        if isinstance(model, LanguageModel):
-            model.cache_is_exact = bool(copies) and all(_cache_agrees(*each) for each in copies)
-    return f"causal over {passed:,} tokens" if passed else f"none: a copy of the model fails on the CPU, {failure!r}"
+                outcome = outcome or f"none, since the model fails on a CPU: {error!r}"
+    return outcome
 
 
 def cache_is_exact(model: LanguageModel) -> bool:
     """Tell whether decoding through the cache, with padding and with rows that move, agrees with a full pass."""
     with torch.random.fork_rng(devices=[]), _Shortcuts(), suppress(Exception):
-        return all(_cache_agrees(*each) for each in _noisy_copies(model, model.config.seq_len, build=None))
+        return _cache_agrees(_noisy_copies(model, model.config.seq_len, build=None))
     return False
 
 
@@ -132,15 +136,15 @@ def _trace(model: nn.Module, tokens: Tensor, positions: Tensor | None) -> list[t
 
 
 @torch.no_grad()
-def _cache_agrees(model: LanguageModel, length: int) -> bool:
-    """Tell whether a text that is decoded in pieces gets the logits of a full pass. An error counts as no."""
+def _cache_agrees(copies: list[tuple[Any, int]]) -> bool:
+    """Tell whether texts that are decoded in pieces get the logits of a full pass. An error counts as no."""
     with suppress(Exception):
-        return _pieces_agree(model, length, padding=0) and (length > SHORT or _pieces_agree(model, length, padding=3))
+        return _pieces_agree(*copies[0], padding=3) and all(_pieces_agree(*each, padding=0) for each in copies)
     return False
 
 
 def _pieces_agree(model: LanguageModel, length: int, padding: int) -> bool:
-    """The padding is on the left, and each of its tokens has position 0, as in generation."""
+    """Decode one batch in pieces. Its padding is on the left and has position 0, as in generation."""
     tokens = _random_tokens(model, max(length - padding, 1))
     expected = model.eval()(tokens)
     tokens = F.pad(tokens, (padding, 0))
@@ -154,8 +158,11 @@ def _pieces_agree(model: LanguageModel, length: int, padding: int) -> bool:
         if not (logits - expected[:, end - padding - 1]).abs().max() <= 10 * TOLERANCE * logits.std():
             return False
         rows = [1, 0, 1] if len(tokens) > 1 else [0]
-        if selected := model.select_cache(cache, rows):
-            cache, tokens, expected = selected, tokens[rows], expected[rows]
+        selected = model.select_cache(cache, rows)
+        if selected:
+            cache = selected
+            tokens = tokens[rows]
+            expected = expected[rows]
     return True
 
 
