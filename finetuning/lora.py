@@ -56,7 +56,7 @@ def _adapted_class(kind: type) -> type:
 def _adapt(layer: Any, settings: LoraConfig) -> None:
     """Change the layer's class, since a wrapper would rename its weight."""
     outputs, inputs = layer.weight.T.shape if is_transposed(layer) else layer.weight.shape
-    layer.__class__ = _adapted_class(type(layer))
+    layer.__class__ = _adapted_class(layer.__class__)
     layer.lora_A = nn.Linear(inputs, settings.rank, bias=False)
     layer.lora_B = nn.Linear(settings.rank, outputs, bias=False)
     nn.init.zeros_(layer.lora_B.weight)

@@ -79,7 +79,9 @@ def _our_settings(config: dict[str, Any], qk_norm: bool) -> ModelConfig:
     settings = {ours: config.get(theirs) for ours, theirs in SETTINGS.items()}
     settings = {key: value for key, value in settings.items() if isinstance(value, int | float) and value > 0}
     heads = settings.get("q_head", 1)
-    return ModelConfig(**{"seq_len": 2048, "q_head": heads, "kv_head": heads} | settings, qk_norm=qk_norm)
+    return ModelConfig.model_validate(
+        {"seq_len": 2048, "q_head": heads, "kv_head": heads, "qk_norm": qk_norm} | settings
+    )
 
 
 def _read_sampling(generation: dict[str, Any]) -> GenerationConfig:
@@ -88,7 +90,7 @@ def _read_sampling(generation: dict[str, Any]) -> GenerationConfig:
     settings = {key: given[key] for key in keys if given.get(key)}
     if generation.get("do_sample") is False:
         settings["temperature"] = 0.0
-    return GenerationConfig(**settings, stop=generation.get("stop_strings") or [])
+    return GenerationConfig.model_validate(settings | {"stop": generation.get("stop_strings") or []})
 
 
 class OwnExport(StoredModel):
@@ -137,7 +139,7 @@ class StockFolder(StoredModel):
 def _list_tensors(folder: Path) -> dict[str, tuple[Path, tuple[int, ...]]]:
     """Return each tensor's file and shape."""
     files = read_optional(folder / "model.safetensors.index.json").get("weight_map", {}).values()
-    listing = {}
+    listing: dict[str, tuple[Path, tuple[int, ...]]] = {}
     for path in sorted({folder / Path(name).name for name in files or ["model.safetensors"]}):
         try:
             listing |= {name: (path, shape) for name, shape in stored_shapes(path).items()}

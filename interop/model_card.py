@@ -52,7 +52,7 @@ def write_model_card(stored: StoredModel, parameters: int, has_source: bool, fol
             scores = [key for key in row if re.fullmatch(SCORE, key) and row[key] is not None]
             rows |= {_code(key): f"{row[key]:.4f}{when}" for key in scores}
         _plot(logged, ("grpo/reward", "validation/reward") if run.config.grpo else LOSSES, folder / "loss.png")
-    values = {"parameters": f"{parameters:,}", "has_source": has_source, "is_chat": stored.is_chat, "rows": rows}
+    values: Any = {"parameters": f"{parameters:,}", "has_source": has_source, "is_chat": stored.is_chat, "rows": rows}
     card = ModelCard.from_template(header, template_str=TEMPLATE, has_curve=(folder / "loss.png").exists(), **values)
     card.save(folder / "README.md")
 
@@ -91,12 +91,13 @@ def _describe_training(run: Checkpoint) -> dict[str, str]:
 def _plot(logged: list[dict[str, Any]], keys: tuple[str, str], path: Path) -> None:
     from matplotlib.figure import Figure  # slow to import
 
-    axes = Figure(figsize=(7, 4), layout="constrained").subplots(subplot_kw={"xlabel": "step"})
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots(subplot_kw={"xlabel": "step"})
     for key, marker in zip(keys, ("", "o"), strict=True):
         rows = [row for row in logged if key in row]
         axes.plot([row["step"] for row in rows], [row[key] for row in rows], marker=marker, label=key)
     axes.legend()
-    axes.figure.savefig(path)
+    figure.savefig(path)
 
 
 def _sources(source: Any) -> list[str]:

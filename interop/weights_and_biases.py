@@ -32,7 +32,7 @@ class WeightsAndBiases(Callback):
         if not (folder / ".wandb-id").exists():
             write_atomically(folder / ".wandb-id", uuid.uuid4().hex[:12])
         entity, _, project = str(trainer.config.logging.wandb).rpartition("/")
-        options = {"entity": entity or None, "project": project, "name": folder.resolve().name, "dir": folder}
+        options: Any = {"entity": entity or None, "project": project, "name": folder.resolve().name, "dir": folder}
         options["id"] = (folder / ".wandb-id").read_text().strip()
         options["settings"] = PRIVATE | {"init_timeout": float(os.environ.get("WANDB_INIT_TIMEOUT", 20))}
         try:

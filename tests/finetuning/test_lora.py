@@ -3,7 +3,7 @@
 import peft
 import pytest
 import torch
-from fixtures import assert_same_run, write_jsonl
+from fixtures import TWO_RANKS, assert_same_run, needs_torchrun, run, series, settings_file, write_jsonl
 from transformers import AutoModelForCausalLM
 
 from config import GenerationConfig
@@ -58,6 +58,26 @@ def test_the_optimizer_has_the_adapters_alone_under_their_stored_names(tune):
     names = {name for group in trainer.train_step.optimizer.param_groups for name in group["param_names"]}
     assert {"embedding.lora_rows", "head.lora_A.weight", "blocks.0.attention.q_proj.lora_B.weight"} <= names
     assert names == {name for name in trainer.model.state_dict() if ".lora_" in name} - {"embedding.lora_ids"}
+
+
+@needs_torchrun
+def test_two_sharded_ranks_train_the_rows_of_a_tied_table_as_one_rank_does(tune, configure):
+    Trainer(base := configure("base", training__max_steps=2, model__tie_embeddings=True)).fit()
+    settings = {"training__init_from": base.run_dir, "training__max_steps": 3}
+    Trainer(alone := tune("alone", **settings)).fit()
+    run(*TWO_RANKS, "train.py", "--config", settings_file(sharded := tune(**settings, runtime__strategy="fsdp")))
+    assert dict(series(sharded)) == pytest.approx(dict(series(alone)), rel=1e-4)
+    torch.testing.assert_close(*(load_model(each.run_dir)[0](TOKENS) for each in (alone, sharded)), atol=1e-3, rtol=0)
+
+
+def test_adapted_blocks_share_one_compiled_graph(tune):
+    model, graphs = Trainer(tune()).model, []
+    torch.compiler.reset()
+    backend = lambda graph, inputs: graphs.append(graph) or graph  # noqa: E731
+    for block in model.blocks:
+        block.compile(backend=backend, fullgraph=True)
+    model(TOKENS).sum().backward()
+    assert len(graphs) == 1 and all(block.attention.q_proj.lora_B.weight.grad.any() for block in model.blocks)
 
 
 def test_a_run_that_starts_from_a_lora_run_merges_its_adapters_and_adds_new_ones(tune):

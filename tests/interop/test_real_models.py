@@ -8,6 +8,7 @@ import subprocess
 import urllib.request
 from contextlib import contextmanager
 
+import peft
 import pytest
 import torch
 from fixtures import ROOT, lively_model, prose, wait_for, write_jsonl
@@ -61,6 +62,17 @@ def test_gpt2_gives_the_bits_per_byte_and_the_text_of_transformers(tmp_path):
     prompt = their_tokenizer("The capital of France is", return_tensors="pt")
     expected = their_tokenizer.decode(theirs.generate(**prompt, do_sample=False, max_new_tokens=24)[0, 5:])
     assert generate(*load_model(name), ["The capital of France is"], GREEDY) == [expected]
+
+
+def test_peft_finds_the_base_of_an_adapter_on_the_hub(configure, tmp_path):
+    settings = {"model": {"seq_len": 16}, "tokenizer": {}, "lora": {}, "training__max_steps": 1, "optimizer__lr": 0.01}
+    text = {"data__validation": {"inline": "A stork."}, "training__batch_size": 1, "logging__sample_prompts": []}
+    train_model(config := configure(training__init_from=SMOL, **settings, **text))
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(
+        export_model(config.run_dir, "peft", tmp_path / "out"), dtype=torch.float32
+    )
+    ids = torch.arange(100, 116)[None]
+    torch.testing.assert_close(adapted(ids).logits, load_model(config.run_dir)[0](ids), atol=1e-3, rtol=0)
 
 
 @contextmanager
