@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 
+from config import GenerationConfig
 from config.messages import markdown_table
 from evaluation.core import read_task
-from evaluation.likelihood import BATCH_TOKENS, predict
+from evaluation.scoring import Scorer
 from interop import load_model
 from tokenizer import Tokenizer
 
@@ -67,7 +68,7 @@ def compare(evaluator: dict[str, Any], model: Any, file: Path, arguments: argpar
     clock = time.process_time if arguments.cpu_time else time.perf_counter
     start = clock()
     items = read_task(file, arguments.delimiter, arguments.shots, arguments.limit)
-    ours = [each[0] if each else -1 for each in predict(model, model.tokenizer, BATCH_TOKENS, "", items)]
+    ours = Scorer(model, model.tokenizer, GenerationConfig()).score("", items)["predictions"]
     middle = clock()
     theirs = their_answers(evaluator, model, file, arguments)
     our_rate = len(items) / (middle - start)

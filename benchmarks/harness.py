@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.setting import table
-from data.readers.finding import find_files
+from data import find_files
 from evaluation import evaluate_model
 
 DEFINITIONS = {

@@ -2,17 +2,18 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from decimal import Decimal
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 from config import UserError
 from data import BadRecord
 from generation.continuation import Prompt, Reply
+from generation.conversations import Question
 from generation.replies import encode_conversation, encode_text
 from tokenizer import Tokenizer
-from tokenizer.chat import ChatEncoder, Message
+from tokenizer.chat import ChatEncoder
 
 THOUSANDS_COMMA = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 # Digits after a leading zero, as in 007, are a code and not a number.
@@ -23,33 +24,20 @@ ANY_NUMBER = re.compile(r"-?[$0-9.,]{2,}|-?[0-9]+")
 MARKED_NUMBER = re.compile(r"#### (-?[0-9.,]+)")
 
 
-class QuestionItem(NamedTuple):
-    """A task's row that has no choices."""
-
-    turns: list[Message]
-    answer: str
-    row: Mapping[str, Any]
-    location: str = "a question"
-    is_gsm8k: bool = False
-
-    def after(self, examples: list["QuestionItem"]) -> "QuestionItem":
-        """Return this question with solved examples as earlier turns, after its system prompt."""
-        turns = [turn for turn in self.turns if turn.role == "system"]
-        for example in examples:
-            turns += [turn for turn in example.turns if turn.role != "system"]
-            turns.append(Message("assistant", example.answer))
-        return self._replace(turns=turns + [turn for turn in self.turns if turn.role != "system"])
+class Gsm8kQuestion(Question):
+    """A question that is framed, and whose answer is found, as in lm-evaluation-harness's gsm8k."""
 
 
-def encode_question(item: QuestionItem, tokenizer: Tokenizer, chat: ChatEncoder | None, seq_len: int) -> Prompt:
-    """Return the prompt: in the `chat` template, or else as plain text, which for GSM8K has the harness's frame."""
-    asking, answering = ("Question: ", "\nAnswer: ") if item.is_gsm8k else ("", "\n")
+def encode_question(item: Question, tokenizer: Tokenizer, chat: ChatEncoder | None, seq_len: int) -> Prompt:
+    """Return the prompt: in the `chat` template, or else as plain text."""
+    is_gsm8k = isinstance(item, Gsm8kQuestion)
+    asking, answering = ("Question: ", "\nAnswer: ") if is_gsm8k else ("", "\n")
     text = "".join((answering if turn.role == "assistant" else "\n\n" + asking) + turn.content for turn in item.turns)
     text = text.removeprefix("\n\n") + answering.rstrip()
     try:
         if chat:
             return encode_conversation(chat, item.turns, seq_len)
-        return encode_text(tokenizer, text, seq_len, heal=not item.is_gsm8k, is_question=True)
+        return encode_text(tokenizer, text, seq_len, heal=not is_gsm8k, is_question=True)
     except BadRecord as problem:
         raise UserError(f"{item.location}: {problem}.") from None
 
@@ -76,17 +64,16 @@ def last_number(reply: str) -> str:
     return numbers[-1] if numbers else ""
 
 
-def extract_gsm8k(text: str, strict: bool = False) -> str:
-    """Return what the harness takes for the last number, or with `strict` for the first that follows `#### `."""
-    found = MARKED_NUMBER.findall(text)[:1] if strict else ANY_NUMBER.findall(text)[-1:]
-    return normalise("".join(found).replace(",", ""))
-
-
-def grade(item: QuestionItem, reply: Reply, strict: bool = False) -> dict[str, Any]:
-    """Compare a reply with the answer. One that was cut off is never right. `strict` is for `extract_gsm8k`."""
+def grade(item: Question, reply: Reply, strict: bool = False) -> dict[str, Any]:
+    """Compare a reply with the answer. One that was cut off is never right. `strict` is GSM8K's strict match."""
     expected = normalise(item.answer)
-    prediction = extract_gsm8k(reply.answer, strict) if item.is_gsm8k else normalise(reply.answer)
-    matches = prediction == expected if item.is_gsm8k else is_right(reply.answer, item.answer)
+    if isinstance(item, Gsm8kQuestion):
+        found = MARKED_NUMBER.findall(reply.answer)[:1] if strict else ANY_NUMBER.findall(reply.answer)[-1:]
+        prediction = normalise("".join(found).replace(",", ""))
+        matches = prediction == expected
+    else:
+        prediction = normalise(reply.answer)
+        matches = is_right(reply.answer, item.answer)
     return {"prediction": prediction, "expected": expected, "correct": matches and not reply.cut_off}
 
 

@@ -51,7 +51,7 @@ def _metrics(prefix: str, results: dict[str, Any]) -> dict[str, float]:
     """Keep what is worth a curve, and the count of items that were too long, if there are any."""
     metrics = {}
     for key, value in results.items():
-        if (isinstance(value, float) and "error" not in key and key != "centered") or (key == "too_long" and value):
+        if (isinstance(value, float) and "error" not in key) or (key == "too_long" and value):
             metrics[f"{prefix}/{key}"] = value
     for label, each in results.get("tasks", {}).items():
         metrics |= _metrics(f"{prefix}/{label}", each)

@@ -1,102 +1,104 @@
-"""Loading tasks from the Hub or from files. The built-in prompts are lm-evaluation-harness's, so scores compare."""
+"""Loading tasks from the Hub or from files. The built-in prompts are lm-evaluation-harness's."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from config import SourceConfig, UserError, require_list
-from data import BadRecord, find_files, read_rows
-from evaluation.answers import QuestionItem
+from data import find_files, read_rows
+from data.hub import subsets_of
+from evaluation.answers import Gsm8kQuestion
 from evaluation.core import Core, load_core
-from evaluation.items import Item, own_delimiter, read_item, to_items, with_examples
-from generation.conversations import FieldNames, Row, read_question
+from evaluation.items import Item, read_item, to_items, with_examples
+from generation.conversations import FieldNames, Question, Row, read_question
 
-Task = Core | list[Any]  # a list holds either `Item`s or `QuestionItem`s
-COLUMNS = ("text", "query", "choices", "gold", "label", "continuation", "goal", "ctx_a", "sentence_good")
+Task = Core | list[Any]  # of `Item`s or of `Question`s
+COLUMNS = ("text", "query", "choices", "gold", "continuation", "goal", "sentence_good")  # of a table's header
+UNSPACED_SCRIPT = re.compile("CJK|IDEOGRAPHIC|HIRAGANA|KATAKANA|THAI|LAO |KHMER|MYANMAR|TIBETAN")  # in Unicode's names
 
 
-def _own(row: Row) -> Item | QuestionItem:
+def _own(names: FieldNames, record: Any) -> Item | Question:
+    row = Row(record)
+    # A run's settings may name the fields of its training data, which a task need not have.
+    if not any(row.find(named=name) for name in names.question):
+        names = names._replace(question=())
+    row = Row(record, names._replace(answer=row.find(named=names.answer)))
     item = read_item(row)
     if item is None:
-        return QuestionItem(*read_question(row.record, row.names))
-    return item._replace(delimiter=own_delimiter(row, item))
+        return read_question(record, row.names)
+    letters = [letter for letter in item.choices[0] + item.contexts[0] if letter.isalpha()]
+    delimiter = "" if letters and UNSPACED_SCRIPT.search(unicodedata.name(letters[-1], "")) else " "
+    if row.find("delimiter") or record.get("delimiter") == "":
+        delimiter = row.text("delimiter")
+    row.refuse_unused_text("\n".join(item.choices))
+    return item._replace(delimiter=delimiter)
 
 
-def _gsm8k(row: Row) -> QuestionItem:
-    return QuestionItem(*read_question(row.record, row.names), is_gsm8k=True)
-
-
-def _lambada(row: Row) -> Item:
-    context, _, last_word = _field(row, "text").rpartition(" ")
+def _lambada(record: Any) -> Item:
+    context, _, last_word = record["text"].rpartition(" ")
     return Item([context], [last_word])
 
 
-def _hellaswag(row: Row) -> Item | None:
-    def clean(text: str) -> str:  # of WikiHow's markup
-        return re.sub(r"\[.*?\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
-
-    if not row.find("endings"):
-        return read_item(row)
-    context = f"{row.text('activity_label')}: {_field(row, 'ctx_a')} {row.text('ctx_b').capitalize()}"
-    return Item([clean(context)], list(map(clean, row.record["endings"])), int(row.record["label"]))
-
-
-def _piqa(row: Row) -> Item:
-    if not row.find("label"):
-        raise BadRecord("there is no label, and no file NAME-labels.lst beside NAME.jsonl")
-    choices = [_field(row, "sol1"), _field(row, "sol2")]
-    return Item([f"Question: {_field(row, 'goal')}\nAnswer:"], choices, int(row.take(row.find("label"))))
+def _hellaswag(record: Any) -> Item | None:
+    if "endings" not in record:
+        return read_item(Row(record))
+    texts = [record["activity_label"] + ": " + record["ctx_a"] + " " + record["ctx_b"].capitalize(), *record["endings"]]
+    # WikiHow's markup is removed.
+    texts = [re.sub(r"\[.*?\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ") for text in texts]
+    return Item(texts[:1], texts[1:], int(record["label"]))
 
 
-def _arc_easy(row: Row) -> Item | None:
-    item = read_item(row)
-    return item and item._replace(contexts=[f"Question: {item.contexts[0]}\nAnswer:"])
+def _piqa(record: Any) -> Item:
+    return Item(["Question: " + record["goal"] + "\nAnswer:"], [record["sol1"], record["sol2"]], int(record["label"]))
 
 
-def _blimp(row: Row) -> Item:
-    return Item([""], [_field(row, "sentence_good"), _field(row, "sentence_bad")])
+def _arc_easy(record: Any) -> Item:
+    answer = record["choices"]["label"].index(record["answerKey"])
+    return Item(["Question: " + record["question"] + "\nAnswer:"], record["choices"]["text"], answer)
 
 
-def _field(row: Row, name: str) -> str:
-    if not row.find(name):
-        raise row.error(f"the row has no {name!r}")
-    return row.text(name)
+def _blimp(record: Any) -> Item:
+    return Item([""], [record["sentence_good"], record["sentence_bad"]])
 
 
-# How a row is read, and the data set on the Hub. BLiMP is all of its subsets.
-BUILT_IN: dict[str, tuple[Callable[[Row], Any], SourceConfig]] = {
-    "lambada": (_lambada, SourceConfig(path="hf:EleutherAI/lambada_openai", subset="default", split="test")),
-    "hellaswag": (_hellaswag, SourceConfig(path="hf:Rowan/hellaswag", split="validation")),
-    "piqa": (_piqa, SourceConfig(path="hf:baber/piqa", split="validation")),
-    "arc_easy": (_arc_easy, SourceConfig(path="hf:allenai/ai2_arc", subset="ARC-Easy", split="test")),
-    "blimp": (_blimp, SourceConfig(path="hf:nyu-mll/blimp", split="train")),
-    "gsm8k": (_gsm8k, SourceConfig(path="hf:openai/gsm8k", subset="main", split="test")),
+def _gsm8k(record: Any) -> Question:
+    return Gsm8kQuestion(*read_question(record, FieldNames()))
+
+
+# How a record is read, and the Hub's data set, subset and split. BLiMP is all of its subsets.
+BUILT_IN: dict[str, tuple[Callable[[Any], Any], str, str | None, str]] = {
+    "lambada": (_lambada, "EleutherAI/lambada_openai", "default", "test"),
+    "hellaswag": (_hellaswag, "Rowan/hellaswag", None, "validation"),
+    "piqa": (_piqa, "baber/piqa", None, "validation"),
+    "arc_easy": (_arc_easy, "allenai/ai2_arc", "ARC-Easy", "test"),
+    "blimp": (_blimp, "nyu-mll/blimp", None, "train"),
+    "gsm8k": (_gsm8k, "openai/gsm8k", "main", "test"),
 }
 
 
 def load_tasks(
     specifications: Iterable[str], limit: int | None, names: FieldNames | None = None, shots: int = 0
 ) -> dict[str, Task]:
-    """Load each `NAME` or `NAME=FILE`. The `limit` and the `shots` examples are taken within each file or subset."""
+    """Load each `NAME` or `NAME=FILE`. `limit` and `shots` apply within each file or subset."""
+    names = names or FieldNames()
     tasks: dict[str, Task] = {}
     for specification in require_list(specifications, "tasks"):
         name, _, path = specification.partition("=")
         known = name.lower().replace("-", "_").removesuffix("_openai")
         if name in tasks:
             raise UserError(f"The task {name} is given twice. For several files, name a folder or a glob.")
-        if known == "core" and not Path(path).expanduser().is_file():
+        if known == "core":
             tasks[name] = load_core(path, limit)
             continue
-        read = BUILT_IN[known][0] if known in BUILT_IN else _own
-        field_names = names if names and read is _own else FieldNames()
+        read = BUILT_IN[known][0] if known in BUILT_IN else partial(_own, names)
         items: list[Any] = []
-        for source in _sources(known, path):
-            rows = list(islice(read_rows(source, [*COLUMNS, *field_names.columns()]), None if path or shots else limit))
-            names_in_file = _names_in(rows, field_names)
-            rows = _with_labels(rows, source)[: None if shots else limit]
-            found = to_items(rows, read, names_in_file)
+        for source in map(str, find_files(path)) if path else _hub_sources(known):
+            rows = _with_labels(read_rows(source, [*COLUMNS, *names.columns()]), source if path else "")
+            found = to_items(islice(rows, None if shots else limit), read)
             questions = questions_in(items + found)
             if 0 < len(questions) < len(items + found):
                 raise UserError(f"{questions[0].location}: this row has no choices, but others do. Make two tasks.")
@@ -105,37 +107,24 @@ def load_tasks(
     return tasks
 
 
-def questions_in(task: Task) -> list[QuestionItem]:
+def questions_in(task: Task) -> list[Question]:
     """Return the items that are scored by generating."""
-    return [item for item in task if isinstance(item, QuestionItem)]
+    return [item for item in task if isinstance(item, Question)]
 
 
-def _sources(name: str, path: str) -> list[Any]:
-    if path:
-        return [str(file) for file in find_files(path)]
+def _hub_sources(name: str) -> list[Any]:
     if name not in BUILT_IN:
         raise UserError(f"Unknown task {name!r}. Choose from core, {', '.join(BUILT_IN)}, or give NAME=FILE.")
+    _, repository, subset, split = BUILT_IN[name]
     if name == "blimp":
-        from data.hub import subsets_of
-
-        return subsets_of("nyu-mll/blimp", "train")
-    return [BUILT_IN[name][1]]
+        return subsets_of(repository, split)
+    return [SourceConfig(path=f"hf:{repository}", subset=subset, split=split)]
 
 
-def _with_labels(rows: list[tuple[str, Any]], source: Any) -> list[tuple[str, Any]]:
+def _with_labels(rows: Iterable[tuple[str, Any]], path: str) -> Iterable[tuple[str, Any]]:
     """Add the labels in NAME-labels.lst to the rows of NAME.jsonl, which is how PIQA is published."""
-    file = Path(source.removesuffix(".jsonl") + "-labels.lst") if isinstance(source, str) else None
-    if not (file and file.is_file()):
+    file = Path(path.removesuffix(".jsonl") + "-labels.lst")
+    if not file.is_file():
         return rows
-    labels = file.read_text("utf-8-sig").split()
-    if len(labels) < len(rows):
-        raise UserError(f"{file} has {len(labels)} labels for {len(rows)} rows.")
-    return [(location, {**record, "label": label}) for (location, record), label in zip(rows, labels, strict=False)]
-
-
-def _names_in(rows: list[tuple[str, Any]], names: FieldNames) -> FieldNames:
-    """Keep the named fields that these rows have, since a run's settings may name those of its training data."""
-    fields = {key.strip().casefold() for _, record in rows if isinstance(record, dict) for key in record}
-    if not fields.issuperset(name.casefold() for name in names.question):
-        names = names._replace(question=())
-    return names if str(names.answer).casefold() in fields else names._replace(answer=None)
+    labels = iter(file.read_text("utf-8-sig").split())
+    return ((location, record | {"label": next(labels, None)}) for location, record in rows)

@@ -9,11 +9,13 @@ from hypothesis import strategies as st
 
 from config import GenerationConfig, UserError
 from evaluation import compare_models, evaluate_model
-from evaluation.answers import QuestionItem, encode_question, extract_gsm8k, grade, is_right, last_number
+from evaluation.answers import Gsm8kQuestion, encode_question, grade, is_right, last_number
+from evaluation.items import with_examples
 from evaluation.report import format_comparison
 from evaluation.scoring import Scorer
 from evaluation.tasks import load_tasks
 from generation import Reply
+from generation.conversations import Question
 from interop import export_model
 from tokenizer.chat import Message
 from training import train_model
@@ -33,18 +35,18 @@ def test_the_last_number_is_read_whole():
     assert {reply: last_number(reply) for reply in replies} == replies
 
 
-@pytest.mark.parametrize("is_gsm8k", [False, True])
-def test_a_reply_that_was_cut_off_is_never_right(is_gsm8k):
-    item = QuestionItem([], "1", {}, is_gsm8k=is_gsm8k)
+@pytest.mark.parametrize("kind", [Question, Gsm8kQuestion])
+def test_a_reply_that_was_cut_off_is_never_right(kind):
+    item = kind([], "1", {})
     assert [grade(item, Reply(answer="1", cut_off=cut_off))["correct"] for cut_off in (False, True)] == [True, False]
 
 
 def test_examples_come_before_a_question(tokenizer):
     system = Message("system", "s")
-    first, second = (QuestionItem([system, Message("user", f"q{n}")], f"a{n}", {}) for n in (1, 2))
-    item = second.after([first])
+    first, second = (Question([system, Message("user", f"q{n}")], f"a{n}", {}) for n in (1, 2))
+    item = with_examples([first, second], 1, None, "")[1]
     assert item.turns == [system, Message("user", "q1"), Message("assistant", "a1"), Message("user", "q2")]
-    gsm8k = item._replace(turns=item.turns[1:], is_gsm8k=True)
+    gsm8k = with_examples([Gsm8kQuestion(each.turns[1:], each.answer, {}) for each in (first, second)], 1, None, "")[1]
     texts = [tokenizer.decode(encode_question(each, tokenizer, None, 99).ids[1:]) for each in (item, gsm8k)]
     assert texts == ["s\n\nq1\na1\n\nq2", "Question: q1\nAnswer: a1\n\nQuestion: q2\nAnswer:"]
 
@@ -72,7 +74,7 @@ def test_gsm8k_answers_are_found_as_by_the_harness(text):
         expected = "".join(found)
         for ignored in (",", r"\$", "(?s).*#### ", r"\.$"):
             expected = re.sub(ignored, "", expected)
-        assert extract_gsm8k(text, strict) == expected
+        assert grade(Gsm8kQuestion([], "1", {}), Reply(answer=text), strict)["prediction"] == expected
 
 
 def test_pass_at_k_and_the_standard_errors(tokenizer, tmp_path, monkeypatch):
@@ -113,7 +115,7 @@ def test_a_chat_model_is_scored_on_what_follows_its_thought(configure, trained_r
     assert short["cut_off_fraction"] >= 0.5 and short["predictions"][:2] == ["", ""]
     both = compare_models([config.run_dir, str(trained_run)], tasks=[task])
     assert [each["tasks"]["mine"]["chat"] for each in both.values()] == [True, False]
-    assert "0.750 ± 0.250" in format_comparison(both)
+    assert "0.7500 ± 0.2500" in format_comparison(both)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ def test_what_would_be_another_text_for_each_tokenizer_is_refused(trained_run, t
     monkeypatch.setattr("evaluation.command.open_model", models.get)
     np.arange(11, 200, dtype=np.uint16).tofile(ids := tmp_path / "val.bin")
     assert compare_models(["run", "same"], [str(ids)])["same"]["tokens"] == 188
-    with pytest.raises(UserError, match="cannot be compared on token files"):
+    with pytest.raises(UserError, match="another text"):
         compare_models(["run", "other"], [str(ids)])
-    with pytest.raises(UserError, match="validation_max_tokens would give"):
+    with pytest.raises(UserError, match="another text"):
         compare_models(["run", "other"], overrides=["data.validation_max_tokens=50"])

@@ -91,14 +91,14 @@ def test_core_follows_its_method(trained_run, bundle, limit, seq_len):
 def test_the_command_says_that_tasks_are_missing(trained_run, bundle, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["", str(trained_run), "--task", f"core={bundle}", "--limit", "2"])
     runpy.run_path(str(ROOT / "evaluate.py"))["main"]()
-    assert "6 items of 3 of the 22 tasks, so not comparable" in capsys.readouterr().out
+    assert "6 items of 3 of the 22 tasks" in capsys.readouterr().out
 
 
 def test_a_folder_in_another_layout_is_refused(bundle):
-    with pytest.raises(UserError, match="has no core.yaml"):
+    with pytest.raises(UserError, match="not in the layout .*core.yaml"):
         load_core(str(bundle / "eval_data"), None)
     (bundle / "core.yaml").write_text("icl_tasks: !!python/object/apply:os.getcwd []")
-    with pytest.raises(UserError, match="core.yaml .* not in the layout"):
+    with pytest.raises(UserError, match="not in the layout .*constructor"):
         load_core(str(bundle), None)
 
 

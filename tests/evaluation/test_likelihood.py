@@ -6,7 +6,7 @@ from fixtures import lively_model, prose
 
 from config import GenerationConfig, ModelConfig
 from evaluation.items import Item
-from evaluation.likelihood import Likelihood, encode_item, score_requests
+from evaluation.likelihood import encode_item, score_requests
 from evaluation.scoring import Scorer
 from interop.transformers_model import TransformersModel
 from model import build_model
@@ -65,7 +65,7 @@ def test_shared_and_batched_likelihoods_equal_single_ones(tokenizer, kind):
         for (ids, scored), result in zip(group, results, strict=True):
             ids = torch.tensor(ids).long()
             each = reference(ids[None, :-1])[0].double().log_softmax(1)[range(len(ids) - 1), ids[1:]]
-            assert result.nats == pytest.approx(each[-scored:].sum().item(), rel=1e-4)
+            assert -result[0] == pytest.approx(each[-scored:].sum().item(), rel=1e-4)
 
 
 @torch.no_grad()
@@ -78,8 +78,8 @@ def test_a_prompt_is_read_once_for_all_its_choices(tokenizer):
 
 
 def test_accuracy_its_normalisation_and_its_error(tokenizer, monkeypatch):
-    results = [[Likelihood(-1.0, False), Likelihood(-2.0, False)]] * 4
-    monkeypatch.setattr("evaluation.likelihood.score_requests", lambda *_: results)
+    results = [[[1.0, 1], [2.0, 1]]] * 4
+    monkeypatch.setattr("evaluation.scoring.score_requests", lambda *_: results)
     scores = Scorer(lively_model(), tokenizer, GenerationConfig()).score(
         "", [Item(["q"], ["a", "bbb"], answer) for answer in (0, 0, 0, 1)]
     )

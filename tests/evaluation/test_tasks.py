@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from fixtures import series, write_jsonl
@@ -38,7 +39,6 @@ def item_of(tmp_path, name="mine", **row):
         ("mine", CHOICE, SECOND),
         ("mine", ARC, SECOND),
         ("mine", {"Question": "q", "options": '["a", "b"]', "Answer": "b", "subject": "high school art"}, SECOND),
-        ("mine", {"question": "q", "choices": {"A": "a", "B": "b"}, "answer": "B"}, SECOND),
         ("mine", {"question": "q", "option_a": "a", "option_b": "b", "answer": "b"}, SECOND),
         (
             "mine",
@@ -110,7 +110,7 @@ def test_named_fields_apply_to_the_files_that_have_them(tmp_path):
 def test_a_number_that_is_both_an_index_and_a_choice_is_refused(tmp_path):
     row = {"question": "4 - 3 =", "choices": ["1", "2", "7"]}
     for answer in (1, 1.0):
-        with pytest.raises(UserError, match="line 1: .* the choice '1', or the index of the choice '2'.*quotes.*gold"):
+        with pytest.raises(UserError, match="line 1: 1 may be a choice or an index.*quotes.*gold"):
             item_of(tmp_path, **row, answer=answer)
     clear = [{"answer": "1"}, {"gold": 1}, {"answer": 7}, {"answer": 0}, {"answer": 1, "choices": ["0", "1"]}]
     assert [item_of(tmp_path, **row | each).answer for each in clear] == [0, 1, 2, 0, 1]
@@ -150,7 +150,7 @@ def test_examples_are_other_rows_with_their_answers_whatever_the_limit(tmp_path)
         *examples, question = item.contexts[0].split("\n\n")
         assert question == f"q{n}" and sorted(examples) == [f"q{other} a{other}" for other in range(4) if other != n]
     assert items_of(tmp_path, rows, shots=3, limit=2) == items[:2]
-    with pytest.raises(UserError, match="a.jsonl has 4 rows, and needs at least 5"):
+    with pytest.raises(UserError, match="a.jsonl has 4 rows, which cannot give"):
         items_of(tmp_path, rows, shots=4)
 
 
@@ -166,4 +166,4 @@ def test_tasks_in_training_equal_evaluate_and_a_long_choice_is_wrong(configure, 
     assert series(config, "tasks/blimp/accuracy")[-1][1] == results["tasks"]["blimp"]["accuracy"] == 1
     assert series(config, "tasks/long/too_long")[-1][1] == results["tasks"]["long"]["too_long"] == 2
     assert results["tasks"]["long"]["accuracy"] == 0 and json.dumps(results)
-    assert "1.0000 ± 0.0000" in format_results(results) and "2 too long" in format_results(results)
+    assert "1.0000 ± 0.0000" in format_results(results) and re.search("long/too_long +2", format_results(results))
