@@ -5,9 +5,8 @@ from typing import Any
 
 from config.messages import markdown_table, printable
 
-COMPARED = re.compile(
-    r"parameters|seq_len|bytes|.*bits_per_byte|[^/]*/(score|coverage|too_long|pass_at_\d+|\w*(accuracy|match|fraction))"
-)
+COMPARED = re.compile(r"parameters|seq_len|.*per_byte|[^/]*/(score|coverage|too_long|pass_at_\d+|\w*(accuracy|match))")
+HEADINGS = {"seq_len": "context", "normalized_accuracy": "normalised"}
 
 
 def format_results(results: dict[str, Any]) -> str:
@@ -19,11 +18,12 @@ def format_results(results: dict[str, Any]) -> str:
 def format_comparison(results: dict[str, dict[str, Any]]) -> str:
     """Return the results of `compare_models` as a table. It omits the loss, which depends on the tokenizer."""
     rows = {name: _cells("", each) for name, each in results.items()}
-    keys = dict.fromkeys(key for cells in rows.values() for key in cells if COMPARED.fullmatch(key))
-    header = ["model", *(re.sub("[_/]", " ", key.replace("seq_len", "context")) for key in keys)]
-    return markdown_table(
-        [header, *([name, *(cells.get(key, "none") for key in keys)] for name, cells in rows.items())]
-    )
+    keys = list(dict.fromkeys(key for cells in rows.values() for key in cells if COMPARED.fullmatch(key)))
+    if len({cells.get("bytes") for cells in rows.values()}) > 1:  # each context cuts long chats elsewhere
+        keys.append("bytes")
+    header = [" ".join(HEADINGS.get(part, part) for part in key.split("/")).replace("_", " ") for key in keys]
+    lines = [[name, *(cells.get(key, "none") for key in keys)] for name, cells in rows.items()]
+    return markdown_table([["model", *header], *lines])
 
 
 def _cells(prefix: str, results: dict[str, Any]) -> dict[str, str]:
