@@ -2,7 +2,4 @@
 
 from generation.chat import Chat
 from generation.continuation import Reply
-from generation.replies import reply, sample_replies
-from generation.text import generate, stream_text
-
-__all__ = ["Chat", "Reply", "generate", "reply", "sample_replies", "stream_text"]
+from generation.replies import generate, reply, sample_replies, stream_text

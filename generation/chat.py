@@ -5,14 +5,14 @@ from contextlib import suppress
 from itertools import islice
 
 from config import Config, GenerationConfig, UserError
-from generation.continuation import Prompt
-from generation.text import require_settings, stream_prompts
+from generation.continuation import Continuation, Prompt
+from generation.replies import require_settings
 from model import LanguageModel
+from model.sampling import grow, sample_seed
 from tokenizer import Tokenizer
 from tokenizer.chat import SEARCH_REQUEST, ChatEncoder, Message
 
 MAX_SEARCHES = 8  # in one reply
-TRAINING_SAMPLES = 2
 
 
 class Chat:
@@ -47,14 +47,13 @@ class Chat:
         message = Message("user", text)
         for searches in range(MAX_SEARCHES + 1):
             prompt = Prompt(self._add(message), is_question=True, stop_ids=self.encoder.stop_ids)
-            turn = ""
+            turn = Continuation(self.tokenizer, prompt, self.settings, sample_seed(self.settings, 0))
             try:
-                for _, piece in stream_prompts(self.model, self.tokenizer, [prompt], self.settings):
-                    turn += piece
-                    yield piece
+                for _ in grow(self.model, [turn], self.settings, self.tokenizer.vocab_size):
+                    yield turn.new_text()
             finally:  # an interrupted reply stays in the history as far as it got
-                self.messages.append(Message("assistant", turn))
-            request = SEARCH_REQUEST.search(turn)
+                self.messages.append(Message("assistant", turn.text))
+            request = SEARCH_REQUEST.search(turn.text)
             if request is None or self.search is None or searches == MAX_SEARCHES:
                 return
             message = Message("tool", self.search(request[1]))
@@ -82,7 +81,7 @@ def training_samples(
     """Return a chat run's sample prompts with their replies. Without any, it asks the first of `conversations`."""
     questions = [prompt for prompt in config.logging.sample_prompts if prompt]
     if config.logging.sample_prompts == [""]:  # the default, which a chat cannot answer
-        for turns in islice(conversations, TRAINING_SAMPLES):
+        for turns in islice(conversations, 2):
             questions += [turn.content for turn in turns if turn.role == "user"][:1]
     settings = config.generation
     if settings.seed is None:  # so that only the model differs between two validations

@@ -1,13 +1,15 @@
-"""The text that follows a prompt, as its ids come: whole characters only, and nothing of a stop string."""
+"""The text that follows a prompt: its healed start, its thought, and the stop string that ends it."""
 
+import re
+from bisect import bisect_left
 from collections.abc import Set
 from dataclasses import asdict, dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tokenizers.decoders import DecodeStream
 
 from config import GenerationConfig
-from generation.healing import healing_choices
 from model.sampling import Sample
 from tokenizer import Tokenizer
 from tokenizer.chat import SEARCH_REQUEST
@@ -39,21 +41,14 @@ class Reply:
         return {"reply": values.pop("text"), "log_prob": sum(self.log_probs), **values}
 
 
-def split_thought(text: str) -> tuple[str, str]:
-    """Return a reply's thought and its answer. A thought that is never closed leaves no answer."""
-    thought, closed, answer = text.partition("</think>")
-    if not (closed or text.lstrip().startswith("<think>")):
-        return "", text.strip()
-    return thought.strip().removeprefix("<think>").strip(), answer.strip()
-
-
 class Continuation(Sample):
-    """A sample that also keeps its text. The end of a healed prompt, which it writes again, is no part of either."""
+    """A sample that is read as text. The end of a healed prompt, which it writes again, is no part of it."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Prompt, settings: GenerationConfig, seed: str | None) -> None:
         self.choices = healing_choices(tokenizer, prompt.ids) if prompt.heal else []
         kept = prompt.ids[: len(prompt.ids) - len(self.choices)]
-        super().__init__(kept, settings.max_new_tokens + len(self.choices), tokenizer.stop_ids | prompt.stop_ids, seed)
+        stop_ids = tokenizer.stop_ids | prompt.stop_ids
+        super().__init__(kept, settings.max_new_tokens + len(self.choices), stop_ids, seed)
         self.allowed = self.choices[0] if self.choices else None
         self.tokenizer = tokenizer
         self.is_question = prompt.is_question
@@ -62,13 +57,12 @@ class Continuation(Sample):
         self.decoder = DecodeStream(kept, skip_special_tokens=False)
         self.pending: list[int] = []  # ids that end in part of a character
         self.repeated = len(tokenizer.decode(prompt.ids)) - len(tokenizer.decode(kept)) if self.choices else 0
-        # Some templates open the thought themselves.
-        self.opening = "<think>" if tokenizer.decode(prompt.ids[-4:]).rstrip().endswith("<think>") else ""
+        self.opening = "<think>" if tokenizer.decode(kept[-4:]).rstrip().endswith("<think>") else ""  # by a template
         self.text = ""
         self.shown = 0
 
     def add(self, token: int, log_prob: float) -> None:
-        """Record the next token and its text."""
+        """Record the next token, and its text up to a stop string or the end of a search request."""
         if self.choices and token == self.choices[0][0]:
             del self.choices[0]
             self.tokens_left -= 1
@@ -82,40 +76,71 @@ class Continuation(Sample):
             decoded += self.tokenizer.decode(self.pending)
         self.text += decoded[self.repeated :]
         self.repeated = max(self.repeated - len(decoded), 0)
-        self._end_at_stop_string()
 
-    def new_text(self) -> str:
-        """Return the text since the last call, but hold back what may be the start of a stop string."""
-        end = len(self.text)
-        if not self.finished:
-            starts = [stop[:length] for stop in self.stops for length in range(1, len(stop))]
-            end -= max((len(start) for start in starts if self.text.endswith(start)), default=0)
-        piece = self.text[self.shown : end]
-        self.shown += len(piece)
-        return piece
-
-    def reply(self) -> Reply:
-        """Return the finished sample."""
-        thought, answer = split_thought(self.opening + self.text)
-        return Reply(self.text, thought, answer, not self.stopped, self.ids, self.log_probs)
-
-    def _decode(self, token: int) -> str:
-        try:
-            decoded = self.decoder.step(self.tokenizer.backend, token)
-        except Exception:  # with byte fallback, a byte that is not UTF-8 also spoils the bytes that were shown before
-            decoded = self.tokenizer.decode([*self.pending, token])
-            self.decoder = DecodeStream([token], skip_special_tokens=False)
-        self.pending = [*self.pending, token] if decoded is None else []
-        return decoded or ""
-
-    def _end_at_stop_string(self) -> None:
         start = 0  # a stop string must reach beyond this
         if self.is_question and self.stops:
             answer = split_thought(self.opening + self.text)[1]
             start = len(self.text.rstrip()) - len(answer) if answer else len(self.text)
         ends = [self.text.find(stop, max(start - len(stop) + 1, 0)) for stop in self.stops]
-        request = SEARCH_REQUEST.search(self.text) if self.is_question else None
-        ends = [end for end in (*ends, request.end() if request else -1) if end >= 0]
-        if ends:
-            self.text = self.text[: min(ends)]
+        ends += [request.end() for request in SEARCH_REQUEST.finditer(self.text) if self.is_question]
+        if max(ends, default=-1) >= 0:
+            self.text = self.text[: min(end for end in ends if end >= 0)]
             self.stopped = True
+
+    def _decode(self, token: int) -> str:
+        try:
+            decoded = self.decoder.step(self.tokenizer.backend, token)
+        except Exception:  # with byte fallback, a byte that is not UTF-8 also spoils the bytes that came before
+            decoded = self.tokenizer.decode([*self.pending, token])
+            self.decoder = DecodeStream([token], skip_special_tokens=False)
+        self.pending = [*self.pending, token] if decoded is None else []
+        return decoded or ""
+
+    def new_text(self) -> str:
+        """Return the text since the last call, but hold back what may be the start of a stop string."""
+        starts = [stop[:length] for stop in self.stops for length in range(1, len(stop)) if not self.finished]
+        piece = min(map(self.text.removesuffix, starts), key=len, default=self.text)[self.shown :]
+        self.shown += len(piece)
+        return piece
+
+    def reply(self) -> Reply:
+        """Return the finished sample."""
+        return Reply(self.text, *split_thought(self.opening + self.text), not self.stopped, self.ids, self.log_probs)
+
+
+def split_thought(text: str) -> tuple[str, str]:
+    """Return a reply's thought and its answer. A thought that is never closed leaves no answer."""
+    thought, closed, answer = text.partition("</think>")
+    if not (closed or text.lstrip().startswith("<think>")):
+        return "", text.strip()
+    return thought.strip().removeprefix("<think>").strip(), answer.strip()
+
+
+def healing_choices(tokenizer: Tokenizer, prompt: list[int]) -> list[list[int]]:
+    """Take back up to four of a prompt's last tokens, and return the ids that may stand in the place of each.
+
+    "def " ends where training saw no boundary, since " main" is one token. So the model may write each token again,
+    or choose one that covers all the rest and goes further.
+    """
+    spellings, ids = _sorted_vocabulary(tokenizer)
+    choices: list[list[int]] = []
+    rest = ""
+    taken_back = 0
+    for token in reversed(prompt[1:][-4:]):
+        if token in tokenizer.special_ids.values():
+            break
+        rest = (tokenizer.backend.id_to_token(token) or "") + rest
+        longer = ids[bisect_left(spellings, rest + "\0") : bisect_left(spellings, rest + "\U0010ffff")]
+        choices.insert(0, [token, *longer])
+        # A cut inside a character would leave no clear end to the text that stays.
+        if longer and tokenizer.decode(prompt).startswith(tokenizer.decode(prompt[: -len(choices)])):
+            taken_back = len(choices)
+    return choices[len(choices) - taken_back :]
+
+
+@lru_cache(maxsize=2)
+def _sorted_vocabulary(tokenizer: Tokenizer) -> tuple[list[str], list[int]]:
+    """Leave out the tokens that are not spelled as their text: the special ones, and fallback bytes."""
+    vocabulary = tokenizer.backend.get_vocab()
+    spellings = sorted(each for each in vocabulary.keys() - tokenizer.special_ids if not re.match("<0x..>", each))
+    return spellings, [vocabulary[each] for each in spellings]

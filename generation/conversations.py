@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from config import DataConfig
-from data import BadRecord
+from data import BadRecord, records
 from tokenizer.chat import ContextMessage, Conversation, Message
 
 TURN_LIST_KEYS = ("messages", "conversations", "conversation")
@@ -18,19 +18,12 @@ QUESTION_KEYS = ("instruction", "question", "prompt")
 CONTEXT_KEYS = ("context", "input", "passage")
 ANSWER_KEYS = ("response", "output", "answer", "completion")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
-SOLUTION_KEYS = (*ANSWER_KEYS, *REASONING_KEYS, "solution", "explanation", "rationale")  # no part of a question
-# With 0 or false in one of these, other trainers leave out a turn or a row.
+SOLUTION_KEYS = (*ANSWER_KEYS, *REASONING_KEYS, "solution", "explanation", "rationale")
 LEARN_KEYS = ("weight", "train", "training", "trainable", "learn", "loss", "loss_mask", "kto_tag")
-ROLES = {
-    "system": ("system", "developer"),
-    "user": ("user", "human"),
-    "assistant": ("assistant", "gpt"),
-    "tool": ("tool", "search", "observation"),
-}
-SEARCH_TOOL = re.compile(r"((web|internet|google|bing|browser)[_.-]?)?search([_.-]?(web|internet))?", re.IGNORECASE)
-# The end of a thought whose start was part of the prompt. A tag between spaces or quotes is only being talked about.
+OTHER_ROLES = {"developer": "system", "human": "user", "gpt": "assistant", "search": "tool", "observation": "tool"}
+SEARCH_TOOL = re.compile(r"(?i)((web|internet|google|bing|browser)[_.-]?)?search([_.-]?(web|internet))?")
+# A tag between spaces or quotes ends no thought, but is only being talked about.
 CLOSING_THINK = re.compile(r"(?<![ `'\"])</think>|</think>(?![ `'\".,])")
-UNSPACED_WORDS = re.compile("[\u0e00-\u0eff\u3040-\u9fff]{7}")  # Thai, Lao, Japanese or Chinese
 
 
 class FieldNames(NamedTuple):
@@ -48,8 +41,8 @@ class FieldNames(NamedTuple):
         return cls(question, data.answer_key, data.reasoning_key, data.reasoning_separator)
 
     def named(self) -> list[str]:
-        """Return all the fields that are named."""
-        return [name for name in (*self.question, self.answer, self.reasoning) if name]
+        """Return all the fields that are named, in lower case."""
+        return [name.casefold() for name in (*self.question, self.answer, self.reasoning) if name]
 
     def columns(self) -> list[str]:
         """Return the fields by which the header of a table is recognised."""
@@ -69,32 +62,23 @@ class Row:
     """The fields of a row or a turn, in any letter case. It remembers which of them have been read."""
 
     def __init__(self, record: Any, names: FieldNames | None = None) -> None:
-        if not isinstance(record, Mapping):
-            raise BadRecord(f"expected an object with named fields, not {str(record)[:40]!r}")
-        self.record = {str(name): value for name, value in record.items()}
+        self.record = {str(name): value for name, value in records.require_object(record).items()}
         self.names = names or FieldNames()
-        self.reserved = [name.casefold() for name in self.names.named()]
         self.keys = {name.strip().casefold() for name in self.record}
         # NaN, which differs from itself, is how pandas writes a gap.
-        self.unread = {name for name, value in self.record.items() if value not in (None, "", []) and value == value}
-        self.filled: dict[str, list[str]] = {}
-        for name in sorted(self.unread):
-            self.filled.setdefault(name.strip().casefold(), []).append(name)
+        self.filled = {name for name, value in self.record.items() if value not in (None, "", []) and value == value}
+        self.unread = set(self.filled)
 
     def find(self, *keys: str, named: str | None = None) -> str | None:
         """Return the row's own spelling of the `named` field, or else of the first of `keys` that has a value."""
-        for key in [named] if named else [key for key in keys if key not in self.reserved]:
-            matches = self.filled.get(key.strip().casefold(), [])
-            if len(matches) > 1 and key not in matches:
-                raise BadRecord(f"the fields {matches} could each be {key!r}. Rename all but one")
-            if matches:
-                return key if key in matches else matches[0]
-        return None
+        usual = [key for key in keys if key in self.keys and key not in self.names.named()]
+        spellings = [records.find_key(self.record, key) for key in ([named] if named else usual)]
+        return next((name for name in spellings if name in self.filled), None)
 
     def take(self, name: str | None) -> Any:
         """Return the value of a field that `find` has given, which now counts as read."""
         self.unread -= {name}
-        return self.record.get(name)
+        return self.record[name] if name else None
 
     def text(self, *keys: str, named: str | None = None) -> str:
         """Return the string in the field that `find` gives, or an empty one."""
@@ -103,83 +87,74 @@ class Row:
 
     def prompt_text(self, *more_keys: str) -> str:
         """Return the fields of the prompt, joined by blank lines and without repeats."""
-        usual = [self.find(key) for key in (*more_keys, *QUESTION_KEYS, *CONTEXT_KEYS)]
-        names = filter(None, [self.find(named=key) for key in self.names.question] or usual)
-        return "\n\n".join(dict.fromkeys(require_text(_join_lines(self.take(name)), name) for name in names))
+        texts = [self.text(named=key) for key in self.names.question]
+        texts = texts or [self.text(key) for key in (*more_keys, *QUESTION_KEYS, *CONTEXT_KEYS)]
+        return "\n\n".join(dict.fromkeys(filter(None, texts)))
 
     def is_learned(self) -> bool:
-        """Return False if a field says not to learn this turn or row."""
-        values = {key: str(self.take(self.find(key))).strip().lower() for key in (*LEARN_KEYS, "masked")}
-        has_answer = self.find(*ANSWER_KEYS, *TURN_LIST_KEYS, "content", "value") or self.names.answer
+        """Return False if a field says not to learn this, in the way of any other trainer."""
+        flags = {key: str(self.take(self.find(key))).strip().lower() for key in self.keys & {*LEARN_KEYS, "masked"}}
+        has_answer = self.names.answer or self.keys & {*ANSWER_KEYS, *TURN_LIST_KEYS, "content", "value"}
         if has_answer and str(self.take(self.find("label"))).lower() == "false":  # a bad example, as in KTO
             return False
-        return values.pop("masked") not in ("1", "1.0", "true") and not {"0", "0.0", "false"} & {*values.values()}
+        return flags.pop("masked", "") not in ("1", "1.0", "true") and not {"0", "0.0", "false"} & {*flags.values()}
 
-    def refuse_unused_text(self, used_text: str = "", hides_solution: bool = True) -> None:
+    def refuse_unused_text(self, used_text: str = "", allowed: Sequence[str] = SOLUTION_KEYS) -> None:
         """Refuse a field of running text that has not been read, unless the settings say what the prompt is."""
         if self.names.question and self.keys >= {key.casefold() for key in self.names.question}:
             return
-        solutions = [self.find(named=key) for key in (*SOLUTION_KEYS, self.names.reasoning) if hides_solution]
-        for name in sorted(self.unread.difference(solutions)):
-            text = _join_lines(self.record[name])
-            if isinstance(text, str) and _is_running_text(text) and text.strip() not in used_text:
+        for name in sorted(self.unread):
+            values = self.record[name] if isinstance(self.record[name], list) else [self.record[name]]
+            is_lost = any(_is_running_text(value) and value.strip() not in used_text for value in values)
+            if is_lost and name.strip().casefold() not in (*allowed, *self.names.named()):
                 raise BadRecord(
-                    f"the field {name!r} holds text that the model would never see. List the fields of the prompt in "
+                    f"the field {name!r} holds text that the model would never see. List the prompt's fields in "
                     "data.question_key, with this one or without it. If it is reasoning, name it in data.reasoning_key"
                 )
 
-    def error(self, problem: str) -> BadRecord:
-        """Return an error that also lists the fields."""
-        return BadRecord(f"{problem}. The fields are {list(self.record)[:20]}")
+    def error(self, problem: str, setting: str = "") -> BadRecord:
+        """Return an error that also lists the fields, and the setting that can name one."""
+        remedy = f". Name the right one in {setting}" if setting else ""
+        return BadRecord(f"{problem}. The fields are {list(self.record)[:20]}{remedy}")
 
 
 def as_list(value: Any) -> list[Any] | None:
     """Return the value if it is a list, which a table holds as JSON text."""
-    if isinstance(value, str):
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value)
+    with suppress(TypeError, ValueError, RecursionError):
+        value = json.loads(value)
     return value if isinstance(value, list) else None
 
 
 def require_text(value: Any, name: str) -> str:
-    """Return the value of the field `name`, if it is a string."""
-    if not isinstance(value, str):
-        raise BadRecord(f"the field {name!r} must be a string, but is {json.dumps(value, default=str)[:40]}")
-    return value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")  # half an emoji becomes U+FFFD
+    """Return the value of the field `name` as a string that can be encoded."""
+    return records.repair(records.require_text(value, name))
 
 
-def _join_lines(value: Any) -> Any:
-    is_lines = isinstance(value, list) and all(isinstance(line, str) for line in value)
-    return "\n".join(value) if is_lines else value
-
-
-def _is_running_text(text: str) -> bool:
-    """Tell a sentence from a label, a title or an id."""
-    words = text.split()
-    return len(words) >= 8 or (len(words) >= 4 and words[-1][-1] in ".?!") or bool(UNSPACED_WORDS.search(text))
+def _is_running_text(value: Any) -> bool:
+    """Tell a sentence from a label or an id. Thai, Japanese and Chinese have no spaces between their words."""
+    words = re.sub("[\u0e00-\u0eff\u3040-\u9fff]", " x", value).split() if isinstance(value, str) else []
+    return len(words) >= 8 or (len(words) >= 4 and words[-1][-1] in ".?!。")
 
 
 def read_conversation(record: Any, names: FieldNames) -> Conversation:
     """Return the conversation in a chat row. It is empty if the row says that none of it is to be learned."""
     row = Row(record, names)
-    earlier = _read_history(row)
-    turns = _read_exchange(row)
+    turns = _read_prompt(row)
     name = row.find(*ANSWER_KEYS, named=names.answer)
-    if name and (isinstance(record[name], list) or turns[-1].role != "assistant"):
-        answer = _read_turns(row.take(name), names) if isinstance(record[name], list) else []
-        answer = answer or [Message("assistant", row.text(named=name))]
+    has_list = name and isinstance(row.record[name], list)
+    if has_list or (name and turns[-1].role != "assistant"):
+        answer = read_turns(row.take(name), names) if has_list else [Message("assistant", row.text(named=name))]
         if answer[: len(turns)] == turns:  # some completions repeat their prompt
             answer = answer[len(turns) :]
-        turns = [*(ContextMessage(*turn) if turn.role == "assistant" else turn for turn in turns), *answer]
-    while turns and not (turns[-1].role == "assistant" and (turns[-1].content + turns[-1].reasoning).strip()):
+        turns = [*(ContextMessage(*turn) for turn in turns), *answer]
+    while turns and not (turns[-1].role == "assistant" and conversation_text(turns[-1:]).strip()):
         turns.pop()  # nothing after the last answer counts in the loss
     if not turns:
-        raise BadRecord(f"{row.error('the row has no answer')}. Name the one that holds it in data.answer_key")
+        raise row.error("the row has no answer", "data.answer_key")
     if not turns[-1].reasoning:
         turns[-1] = turns[-1]._replace(reasoning=row.text(named=names.reasoning) or row.text(*REASONING_KEYS))
-    turns = with_system(earlier + turns, row.text("system"))
-    row.refuse_unused_text(conversation_text(turns), hides_solution=False)
-
+    turns = _with_history(row, turns)
+    row.refuse_unused_text(conversation_text(turns), allowed=())
     turns = [_split_reasoning(turn, names.separator) for turn in turns]
     if not question_text(turns).strip():
         raise row.error("the chat has no prompt")
@@ -194,44 +169,26 @@ def read_conversation(record: Any, names: FieldNames) -> Conversation:
 def read_question(record: Any, names: FieldNames, needs_answer: bool = True) -> Question:
     """Return the question in a row. Its answer is a field, or else a last turn by the assistant."""
     row = Row(record, names)
-    turns = with_system(_read_history(row) + _read_exchange(row), row.text("system"))
-    whole_text = conversation_text(turns)
+    turns = _with_history(row, _read_prompt(row))
+    row.refuse_unused_text(conversation_text(turns))
     value = turns.pop().content if turns[-1].role == "assistant" else None
-    _require_question(turns)
-    name = row.find("answer", *ANSWER_KEYS, named=names.answer)
-    if name:
-        value = row.take(name)
+    value = row.record.get(row.find("answer", *ANSWER_KEYS, named=names.answer) or "", value)
     if isinstance(value, str):
-        answer = Message("assistant", require_text(value, "answer"))
-        value = _split_reasoning(answer, names.separator).content.rpartition("</think>")[2]
-    text = str(value) if isinstance(value, str | int) else ""
+        answer = _split_reasoning(Message("assistant", records.repair(value)), names.separator)
+        value = answer.content.rpartition("</think>")[2]
+    text = str(value) if isinstance(value, str | int | float) else ""
     if isinstance(value, float):
-        text = str(value).removesuffix(".0")  # as a spreadsheet stores a whole number
+        text = text.removesuffix(".0")  # as a spreadsheet stores a whole number
     if not text.strip() and (needs_answer or (names.answer and value is None)):
-        problem = row.error(f"the field {name or names.answer or 'answer'!r} must be a text or a number")
-        raise BadRecord(f"{problem}. Name the one that holds the answer in data.answer_key")
-    row.refuse_unused_text(whole_text)
-    return Question(turns, text, record if value is None else {**record, "answer": value})
+        raise row.error(f"the field {names.answer or 'answer'!r} must be a text or a number", "data.answer_key")
+    return Question(require_question(turns), text, record if value is None else {**record, "answer": value})
 
 
-def as_turns(conversation: Any) -> list[Message]:
-    """Return a caller's question, or list of turns, as turns to reply to."""
-    if isinstance(conversation, str):
-        conversation = [Message("user", conversation)]
-    if not isinstance(conversation, Sequence) or isinstance(conversation, Message):
-        raise BadRecord(f"expected a question as a string, or a list of turns, not {str(conversation)[:40]}")
-    return _require_question(_read_turns(conversation, FieldNames()))
-
-
-def _require_question(turns: list[Message]) -> list[Message]:
+def require_question(turns: list[Message]) -> list[Message]:
+    """Return the turns, if they end with something to reply to."""
     if not turns or turns[-1].role not in ("user", "tool") or not turns[-1].content.strip():
         raise BadRecord("there is nothing to reply to. The last turn must be the user's, and have text")
     return turns
-
-
-def with_system(turns: list[Message], system: str | None) -> list[Message]:
-    """Return the turns after this system prompt, unless they have their own."""
-    return [Message("system", system), *turns] if system and turns[0].role != "system" else turns
 
 
 def question_text(turns: Sequence[Message]) -> str:
@@ -245,95 +202,84 @@ def conversation_text(turns: Sequence[Message]) -> str:
     return "\n".join(text for turn in turns for text in (turn.reasoning, turn.content) if text)
 
 
-def _read_history(row: Row) -> list[Message]:
-    """Read earlier exchanges, which are turns, or pairs of a question and an answer as in Alpaca's layout."""
-    name = row.find("history")
-    entries = as_list(row.take(name)) if name else []
-    if entries is None:
-        raise BadRecord(f"the field {name!r} must be a list of turns, or of pairs of a question and an answer")
-    turns = []
-    for entry in entries:
-        is_pair = isinstance(entry, list) and len(entry) == 2
-        turns += [Message("user", entry[0]), Message("assistant", entry[1])] if is_pair else [entry]
-    return _read_turns(turns, row.names)
-
-
-def _read_exchange(row: Row) -> list[Message]:
-    """Read the row's own turns: a list of them, or the fields of a prompt."""
-    named = row.find(named=row.names.question[0]) if row.names.question else None
-    name = named or row.find(*TURN_LIST_KEYS) or (None if row.names.question else row.find(*QUESTION_KEYS))
-    value = row.record.get(name)
-    if name and name.strip().casefold() in TURN_LIST_KEYS:
+def _read_prompt(row: Row) -> list[Message]:
+    """Read the row's list of turns, or else the fields of its prompt."""
+    named = row.names.question
+    name = row.find(named=named[0]) if named else row.find(*TURN_LIST_KEYS, *QUESTION_KEYS)
+    value = row.take(name or row.find(*TURN_LIST_KEYS))
+    if name is None or name.strip().casefold() in TURN_LIST_KEYS:
         value = as_list(value) or value
-    if isinstance(_join_lines(value), list):
-        row.take(name)
-        return _read_turns(value, row.names)
-    has_question = row.names.question or row.keys.intersection(QUESTION_KEYS)
-    text = row.prompt_text() if has_question else ""
+    if isinstance(value, list):
+        return read_turns(value, row.names)
+    text = row.prompt_text() if named or row.keys.intersection(QUESTION_KEYS) else ""
     if not text:
-        raise BadRecord(f"{row.error('the row has no prompt')}. Name the one that holds it in data.question_key")
+        raise row.error("the row has no prompt", "data.question_key")
     return [Message("user", text)]
 
 
-def _read_turns(turns: Sequence[Any], names: FieldNames) -> list[Message]:
-    return [_read_turn(Row(turn._asdict() if isinstance(turn, Message) else turn), names) for turn in turns]
+def _with_history(row: Row, turns: list[Message]) -> list[Message]:
+    """Put the system prompt and the history first. That has turns, or Alpaca's pairs of a question and an answer."""
+    entries = as_list(row.take(row.find("history")) or [])
+    if entries is None:
+        raise BadRecord("the field 'history' must be a list of turns, or of pairs of a question and an answer")
+    earlier = []
+    for entry in entries:
+        is_pair = isinstance(entry, list) and len(entry) == 2
+        earlier += [Message("user", entry[0]), Message("assistant", entry[1])] if is_pair else [entry]
+    turns = read_turns(earlier, row.names) + turns
+    return (
+        [Message("system", row.text("system")), *turns] if row.find("system") and turns[0].role != "system" else turns
+    )
 
 
-def _read_turn(turn: Row, names: FieldNames) -> Message:
-    spelling = turn.text("role", "from")
-    role = next((role for role, spellings in ROLES.items() if spelling.strip().casefold() in spellings), None)
-    if role is None:
-        raise turn.error(f"unknown role {spelling!r}. Use {', '.join(ROLES)}" if spelling else "a turn has no role")
-    content, reasoning = _read_content(turn)
-    if role == "assistant":
-        calls = turn.take(turn.find("tool_calls", "function_call")) or []
-        content += "".join(map(_search_request, calls if isinstance(calls, list) else [calls]))
-        reasoning = turn.text(named=names.reasoning) or turn.text(*REASONING_KEYS) or reasoning
-    if not (content or reasoning or turn.keys & {"content", "value"}):
-        raise turn.error(f"a turn of the role {spelling!r} has no text")
-    if not names.question:
-        turn.refuse_unused_text(content + reasoning, hides_solution=False)
-    return Message(role, content, reasoning) if turn.is_learned() else ContextMessage(role, content, reasoning)
+def read_turns(turns: Sequence[Any], names: FieldNames) -> list[Message]:
+    """Read a list of turns. One that is not to be learned becomes a `ContextMessage`."""
+    messages = []
+    for turn in (Row(each._asdict() if isinstance(each, Message) else each) for each in turns):
+        role = turn.text("role", "from").strip().casefold()
+        role = OTHER_ROLES.get(role, role)
+        if role not in OTHER_ROLES.values():
+            raise turn.error("a turn has no role that is known: system, user, assistant or tool")
+        parts = turn.take(turn.find("content", "value"))
+        content = "".join(map(_text_part, parts)) if isinstance(parts, list) else turn.text("content", "value")
+        reasoning = ""
+        if role == "assistant":
+            calls = turn.take(turn.find("tool_calls", "function_call")) or []
+            content += "".join(map(_search_request, calls if isinstance(calls, list) else [calls]))
+            reasoning = turn.text(named=names.reasoning) or turn.text(*REASONING_KEYS)
+        if not (content or turn.keys & {"content", "value"}):
+            raise turn.error(f"a turn of the {role} has no text")
+        if not names.question:
+            turn.refuse_unused_text(content + reasoning, allowed=())
+        messages.append((Message if turn.is_learned() else ContextMessage)(role, content, reasoning))
+    return messages
 
 
-def _read_content(turn: Row) -> tuple[str, str]:
-    """Return a turn's text and its thought. Its content is a string, or a list of typed parts."""
-    parts = turn.take(turn.find("content", "value"))
-    if not isinstance(parts, list):
-        return turn.text("content", "value"), ""
-    text = thought = ""
-    for part in map(Row, parts):
-        if part.text("type") in ("thinking", "reasoning"):
-            thought += part.text("thinking", "text")
-        elif part.text("type") in ("text", "input_text", "output_text") or part.find("text"):
-            text += part.text("text")
-        else:
-            raise BadRecord(f"only text can be learned, but a turn has the part {str(part.record)[:60]}")
-    return text, thought
+def _text_part(record: Any) -> str:
+    part = Row(record)
+    if part.text("type") in ("thinking", "reasoning"):
+        return f"<think>{part.text('thinking', 'text')}</think>"
+    if "text" not in part.keys:
+        raise part.error("only text can be learned, but a turn has another kind of part")
+    return part.text("text")
 
 
 def _search_request(call: Any) -> str:
     """Spell out a tool call that is in OpenAI's layout."""
     function = Row(Row(call).record.get("function") or call)
-    tool = function.text("name")
-    if tool and not SEARCH_TOOL.fullmatch(tool):
-        raise BadRecord(f"the assistant calls the tool {tool!r}, but the only tool that can be learned is search")
-    try:
+    with suppress(KeyError, TypeError, ValueError, RecursionError):
         arguments = function.record["arguments"]
         query = (json.loads(arguments) if isinstance(arguments, str) else arguments)["query"]
-    except (KeyError, TypeError, ValueError, RecursionError):
-        raise BadRecord("the only tool is search, so a tool call needs arguments with a query") from None
-    return f"<search_start>{require_text(query, 'query')}<search_end>"
+        if SEARCH_TOOL.fullmatch(function.text("name") or "search"):
+            return f"<search_start>{require_text(query, 'query')}<search_end>"
+    raise BadRecord(f"the assistant calls {function.text('name')!r}, but the only tool is search, with a query")
 
 
 def _split_reasoning(turn: Message, separator: str | None) -> Message:
     """Make reasoning of what precedes the separator, or a `</think>` with no opening tag, as DeepSeek-R1 writes."""
     if turn.role != "assistant" or turn.reasoning:
         return turn
-    end = CLOSING_THINK.search(turn.content)
-    if end and "<think>" not in turn.content[: end.start()]:
-        return turn._replace(content=turn.content[end.end() :].strip(), reasoning=turn.content[: end.start()].strip())
-    if separator and separator in turn.content:
-        reasoning, _, answer = turn.content.rpartition(separator)
-        return turn._replace(content=answer.strip(), reasoning=reasoning.strip())
-    return turn
+    parts = CLOSING_THINK.split(turn.content, maxsplit=1)
+    if len(parts) == 1 or "<think>" in parts[0]:
+        parts = turn.content.rsplit(separator, 1) if separator else []
+    return turn._replace(reasoning=parts[0].strip(), content=parts[1].strip()) if len(parts) == 2 else turn

@@ -11,52 +11,48 @@ from typing import Any
 from config import GenerationConfig, UserError
 from data import BadRecord, read_rows
 from generation.continuation import Prompt
-from generation.conversations import CONTEXT_KEYS, TURN_LIST_KEYS, FieldNames, Row, read_question, with_system
+from generation.conversations import CONTEXT_KEYS, TURN_LIST_KEYS, FieldNames, Row, read_question
 from generation.replies import complete, encode_conversation, encode_text
 from model import LanguageModel
 from tokenizer import Tokenizer
 from tokenizer.chat import ChatEncoder
 
 ROWS_AT_ONCE = 1024  # their replies are written before the next ones are begun
-CHAT_KEYS = (*TURN_LIST_KEYS, *CONTEXT_KEYS, "question", "instruction", "system", "history")
 
 
-def read_prompts(arguments: Namespace, tokenizer: Tokenizer, seq_len: int) -> list[tuple[Any, Prompt]]:
-    """Return each record with its prompt. A text or a lone `prompt` is continued, unless a flag asks for a chat."""
+def reply_to_rows(model: LanguageModel, tokenizer: Tokenizer, settings: GenerationConfig, arguments: Namespace) -> None:
+    """Write a line for each reply to the prompts and rows that `generate.py` was given. All are checked first."""
     names = FieldNames(arguments.question_key)
     rows = [("--prompt", prompt) for prompt in arguments.prompt]
-    if arguments.input:
-        rows += read_rows(arguments.input, names.columns())
+    rows += read_rows(arguments.input, names.columns()) if arguments.input else []
     if not rows:
         raise UserError(f"{arguments.input} has no rows.")
+    records = [{"prompt": record} if isinstance(record, str) else record for _, record in rows]
     encoder = ChatEncoder(tokenizer)
-    encoded = []
-    for location, record in rows:
+    prompts = []
+    for (location, _), record in zip(rows, records, strict=True):
         try:
-            row = Row({"prompt": record} if isinstance(record, str) else record, names)
-            is_chat = arguments.chat or arguments.system or row.find(*CHAT_KEYS)
-            text = row.record.get("prompt", row.take(row.find("prompt")))
-            if isinstance(text, str) and not is_chat and set(names.question) <= {"prompt"}:
-                prompt = encode_text(tokenizer, row.text(named="prompt"), seq_len)
-                row.refuse_unused_text()
-            else:
-                turns = read_question(row.record, names, needs_answer=False).turns
-                prompt = encode_conversation(encoder, with_system(turns, arguments.system), seq_len)
+            prompts.append(_encode(Row(record, names), encoder, model.config.seq_len, arguments))
         except BadRecord as problem:
             raise UserError(f"{location}: {problem}.".replace("data.question_key", "--question-key")) from None
-        encoded.append((row.record, prompt))
-    return encoded
+    with jsonl_writer(arguments.output) as write:
+        for first in range(0, len(prompts), ROWS_AT_ONCE):
+            taken = prompts[first : first + ROWS_AT_ONCE]
+            groups = complete(model, tokenizer, taken, settings, arguments.samples or 1, first, "replies")
+            for index, group in enumerate(groups, first):
+                for sample, each in enumerate(group):
+                    write([{"index": index, "sample": sample, "row": records[index], **each.to_json()}])
 
 
-def reply_to_rows(
-    model: LanguageModel, tokenizer: Tokenizer, rows: list[tuple[Any, Prompt]], settings: GenerationConfig, samples: int
-) -> Iterator[dict[str, Any]]:
-    """Yield an object for each reply, in the order of the rows."""
-    for first in range(0, len(rows), ROWS_AT_ONCE):
-        prompts = [prompt for _, prompt in rows[first : first + ROWS_AT_ONCE]]
-        for index, group in enumerate(complete(model, tokenizer, prompts, settings, samples, first, "replies"), first):
-            for sample, each in enumerate(group):
-                yield {"index": index, "sample": sample, "row": rows[index][0], **each.to_json()}
+def _encode(row: Row, encoder: ChatEncoder, seq_len: int, arguments: Namespace) -> Prompt:
+    """A lone `prompt` is continued, unless a flag asks for a chat. Any other row is a conversation."""
+    has_more = row.find(*TURN_LIST_KEYS, *CONTEXT_KEYS, "question", "instruction", "system", "history")
+    is_chat = arguments.chat or arguments.system or has_more or set(row.names.question) - {"prompt"}
+    if isinstance(row.record.get("prompt", row.take(row.find("prompt"))), str) and not is_chat:
+        row.refuse_unused_text()
+        return encode_text(encoder.tokenizer, row.text(named="prompt"), seq_len)
+    record = row.record | {"system": arguments.system} if arguments.system and not row.find("system") else row.record
+    return encode_conversation(encoder, read_question(record, row.names, needs_answer=False).turns, seq_len)
 
 
 @contextmanager

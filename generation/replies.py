@@ -1,22 +1,59 @@
-"""Whole replies to many prompts, in batches that fit the device's free memory."""
+"""Continuing texts as they come, and whole replies to many prompts in batches that fit the free memory."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from config import GenerationConfig, UserError, require_list
 from config.messages import progress_bar
 from data import BadRecord
 from generation.continuation import Continuation, Prompt, Reply
-from generation.conversations import as_turns
-from generation.text import require_settings
+from generation.conversations import FieldNames, read_turns, require_question
 from launch.memory import free_memory
 from model import LanguageModel
 from model.sampling import grow, sample_seed
 from tokenizer import Tokenizer
 from tokenizer.chat import ChatEncoder, Message, TemplateError
 
-MOST_SEQUENCES = 512  # in one batch
-MOST_PROMPT_TOKENS = 2**15  # since a batch's prompts are read in one pass
+
+def require_settings(settings: GenerationConfig | None) -> GenerationConfig:
+    """Return a caller's settings, or the defaults for None."""
+    if not isinstance(settings, GenerationConfig | None):
+        raise UserError(f"The settings must be a GenerationConfig, not a {type(settings).__name__}.")
+    return settings or GenerationConfig()
+
+
+def stream_text(
+    model: LanguageModel,
+    tokenizer: Tokenizer,
+    prompts: Sequence[list[int]],
+    settings: GenerationConfig | None,
+    heal: bool = False,
+) -> Iterator[tuple[int, str]]:
+    """Yield (index, text) until each sequence has reached an end token, a stop string or `max_new_tokens`."""
+    settings = require_settings(settings)
+    samples = []
+    for index, ids in enumerate(require_list(prompts, "prompts")):
+        if isinstance(ids, str | int) or not len(ids):
+            raise UserError("Each of the prompts must be a list of ids, such as tokenizer.encode_prompt(text) gives.")
+        samples.append(Continuation(tokenizer, Prompt(list(ids), heal), settings, sample_seed(settings, index)))
+    for _ in grow(model, samples, settings, tokenizer.vocab_size):
+        pieces = [sample.new_text() for sample in samples]
+        yield from ((index, piece) for index, piece in enumerate(pieces) if piece)
+
+
+def generate(
+    model: LanguageModel,
+    tokenizer: Tokenizer,
+    prompts: Sequence[str],
+    settings: GenerationConfig | None = None,
+    heal: bool = True,
+) -> list[str]:
+    """Return the continuation of each prompt, in one batch. Without `heal`, it starts at a boundary between tokens."""
+    encoded = [tokenizer.encode_prompt(prompt) for prompt in require_list(prompts, "prompts")]
+    texts = [""] * len(encoded)
+    for index, piece in stream_text(model, tokenizer, encoded, settings, heal):
+        texts[index] += piece
+    return texts
 
 
 def reply(
@@ -39,8 +76,12 @@ def sample_replies(
     encoder = ChatEncoder(tokenizer)
     prompts = []
     for index, conversation in enumerate(require_list(conversations, "conversations")):
+        turns = [Message("user", conversation)] if isinstance(conversation, str) else conversation
         try:
-            prompts.append(encode_conversation(encoder, as_turns(conversation), model.config.seq_len))
+            if not isinstance(turns, Sequence):
+                raise BadRecord("expected a question as a string, or a list of turns")
+            turns = require_question(read_turns(turns, FieldNames()))
+            prompts.append(encode_conversation(encoder, turns, model.config.seq_len))
         except BadRecord as problem:
             raise UserError(f"conversations[{index}]: {problem}.") from None
     return complete(model, tokenizer, prompts, require_settings(config), samples, progress="replies")
@@ -104,6 +145,6 @@ def _fitting_batch_size(model: LanguageModel, width: int, max_new_tokens: int, s
     shape = model.config
     positions = width + min(max_new_tokens, shape.seq_len)
     cache = 2 * shape.n_layers * shape.kv_head * shape.head_width * positions
-    activations = 16 * shape.d_model * width // samples + 8 * model.vocab_size  # of the prompt, and of the logits
+    activations = (16 * shape.d_model + 2 * width) * width // samples + 8 * model.vocab_size  # the prompt, the logits
     fitting = free_memory(next(model.parameters()).device) // 2 // (4 * (cache + activations))  # in fp32
-    return max(1, min(fitting, MOST_PROMPT_TOKENS // width * samples, MOST_SEQUENCES))
+    return max(1, min(fitting, 2**15 // width * samples, 512))  # longer passes and larger batches gain nothing

@@ -5,19 +5,16 @@ import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterable
-from contextlib import suppress
 
 from pydantic import ValidationError
 
 from config import GenerationConfig, RuntimeConfig, UserError, notice, printable
 from generation.chat import Chat
-from generation.files import jsonl_writer, read_prompts, reply_to_rows
-from generation.text import generate, stream_text
+from generation.files import reply_to_rows
+from generation.replies import generate, stream_text
 from interop import open_model
 from model import choose_device
 
-DIM = "\x1b[2m"
-NORMAL = "\x1b[0m"
 HELP = """\
 /help   Show this list.
 /reset  Forget the conversation, but keep the system turn.
@@ -42,9 +39,7 @@ def run_in_terminal(arguments: Namespace) -> None:
     tokenizer = stored.tokenizer
 
     if arguments.input or arguments.output or arguments.samples:
-        rows = read_prompts(arguments, tokenizer, model.config.seq_len)
-        with jsonl_writer(arguments.output) as write:
-            write(reply_to_rows(model, tokenizer, rows, settings, arguments.samples or 1))
+        reply_to_rows(model, tokenizer, settings, arguments)
     elif arguments.chat and not prompts:
         _converse(Chat(model, tokenizer, settings, arguments.system))
     elif arguments.chat:
@@ -66,8 +61,9 @@ def show(pieces: Iterable[str]) -> None:
     try:
         for piece in pieces:
             text += piece  # a model without think tokens spells the tags over several pieces
+            shown = printable(piece)
             is_thought = text.rfind("<think>") > text.rfind("</think>") or text.endswith("</think>")
-            print(DIM + printable(piece) + NORMAL if can_dim and is_thought else printable(piece), end="", flush=True)
+            print(f"\x1b[2m{shown}\x1b[0m" if can_dim and is_thought else shown, end="", flush=True)
     finally:
         print(flush=True)
 
@@ -86,7 +82,6 @@ def _converse(chat: Chat) -> None:
             notice(HELP if command == "/help" else f"There is no command {command}.\n{HELP}")
         elif command:
             try:
-                with suppress(KeyboardInterrupt):
-                    show(chat.stream(line.rstrip("\r\n")))
-            except UserError as error:  # a message that is too long does not end the conversation
-                notice(f"error: {error}")
+                show(chat.stream(line.rstrip("\r\n")))
+            except (KeyboardInterrupt, UserError) as error:  # neither ends the conversation
+                notice(str(error))

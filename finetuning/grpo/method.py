@@ -20,22 +20,19 @@ from training.method import Method
 from training.metrics import Metrics
 from training.step import TrainStep
 
-NOT_FOR_REPLIES = "max_minutes max_tokens tokens_per_parameter stages softmax_sample input_noise label_smoothing z_loss"
-
 
 def prepare_settings(config: Config) -> Config:
     """Refuse what assumes steps of a fixed shape or given targets, and make the run a chat run."""
     assert config.grpo
     if config.grpo.reward not in (*REWARDS, "given to the Trainer"):
-        raise UserError(
-            f"grpo.reward is {config.grpo.reward!r}, but the rewards are {', '.join(REWARDS)}. "
-            "Add yours to REWARDS in finetuning/grpo/rewards.py, or pass it as Trainer(reward=...)."
-        )
-    refused = [f"training.{key}" for key in NOT_FOR_REPLIES.split() if getattr(config.training, key)]
-    if refused or config.model.size:
-        raise UserError(f"{[*refused, 'model.size'][0]} does not go with grpo, whose replies are yet to be sampled.")
-    if config.runtime.compile is True:
-        raise UserError("grpo cannot be compiled, since its batches change shape. Set runtime.compile to auto.")
+        raise UserError(f"grpo.reward is {config.grpo.reward!r}, but the rewards are {', '.join(REWARDS)}.")
+    keys = ["max_minutes", "tokens_per_parameter", "stages", "softmax_sample", "input_noise"]
+    keys += [] if config.training.resume_from else ["max_tokens"]  # in which a branch inherits its length
+    refused = {f"training.{key}": getattr(config.training, key) for key in keys}
+    refused |= {"model.size": config.model.size, "runtime.compile": config.runtime.compile is True}
+    for name, value in refused.items():
+        if value:
+            raise UserError(f"{name} does not go with grpo, whose replies are not known beforehand. Leave it out.")
     config = config.model_copy(deep=True)
     config.data.format = "chat"
     config.runtime.compile = False

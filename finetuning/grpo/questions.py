@@ -62,42 +62,35 @@ class QuestionFormat(RecordFormat):
 
 
 class Questions:
-    """A run's questions, in memory. One that leaves no room for a reply is a bad record."""
+    """A run's questions, in memory. One that leaves no room for a reply is refused."""
 
     def __init__(self, plan: Plan) -> None:
         self.config = plan.config
         self.encoder = ChatEncoder(plan.tokenizer, plan.description.date)
-        self.too_long = 0
         self.train = [self._read(corpus) for corpus in plan.splits.train]
         limit = None if self.config.data.validation else MOST_HELD_OUT
         self.validation = {corpus.name: self._read(corpus)[:limit] for corpus in plan.splits.validation}
 
     def encode(self, question: Question) -> Prompt:
         """Return a question's prompt."""
-        return encode_conversation(self.encoder, question.turns, self.config.model.seq_len)
+        try:
+            return encode_conversation(self.encoder, question.turns, self.config.model.seq_len)
+        except BadRecord as problem:
+            raise UserError(f"{question.location}: {problem}. Raise model.seq_len, or remove the row.") from None
 
     def _read(self, corpus: Corpus) -> list[Question]:
-        questions = []
-        for question in corpus.documents():
-            try:
-                self.encode(question)
-                questions.append(question)
-            except BadRecord as problem:
-                self.too_long += 1
-                if self.config.data.on_bad_record != "skip":
-                    raise UserError(f"{question.location}: {problem}. Raise model.seq_len, or drop the row.") from None
-        if not questions:
-            raise UserError("A source has no question that leaves room for a reply. Raise model.seq_len.")
+        questions = list(corpus.documents())
+        for question in questions:
+            self.encode(question)
         return questions
 
     def summary(self) -> dict[str, str]:
         """Return the lines of the start-up summary that count questions in place of tokens."""
         assert self.config.grpo
         group_size = self.config.grpo.group_size
-        left_out = f", and {self.too_long:,} left out for their length" if self.too_long else ""
         return {
             "batch": f"{self.config.training.batch_size} questions per step, with {group_size} replies to each",
-            "corpus": f"{sum(map(len, self.train)):,} questions{left_out}",
+            "corpus": f"{sum(map(len, self.train)):,} questions",
             "time": "depends on the replies. The counts of tokens are for replies that fill the context.",
         }
 

@@ -85,7 +85,7 @@ def test_the_loss_and_its_gradient_are_those_of_a_loop_without_dropout(configure
     assert {len(set(group.rewards)) > 1 for group in groups} == {True, False}
     torch.testing.assert_close(loss, expected)
     for ours, theirs in zip(step.model.parameters(), model.parameters(), strict=True):
-        torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-4, atol=1e-6)
+        torch.testing.assert_close(ours.grad.to_dense(), theirs.grad, rtol=1e-4, atol=1e-6)
 
 
 def test_the_model_learns_what_is_rewarded_and_every_tool_takes_the_run(configure, undecided, tmp_path):
@@ -110,7 +110,8 @@ def test_a_resume_and_a_branch_are_exact(configure, undecided, changes):
     whole, parts = (configure(name, training__batch_size=8, **changes) for name in ("whole", "parts"))
     train_model(whole)
     Trainer(parts, stop_at=2).fit()  # the next step crosses the end of an epoch
-    branch = get_config({"run_dir": parts.run_dir + "-branch", "training": {"resume_from": parts.run_dir}})
+    start = {"training__init_from": None, "training__max_steps": None, "training__resume_from": parts.run_dir}
+    branch = configure("branch", training__batch_size=8, **start, **changes)
     train_model(branch)
     train_model(parts)
     assert_same_run(whole, parts)
@@ -199,14 +200,11 @@ def test_a_fork_adds_a_reward_to_the_table(configure, monkeypatch):
     assert train_model(configure(grpo__reward="seven", training__max_steps=1))["grpo/reward"] == 7
 
 
-def test_a_question_that_leaves_no_room_is_a_bad_record(configure, tmp_path, capsys):
+def test_a_question_that_leaves_no_room_is_refused(configure, tmp_path):
     long = {"question": "z" * 40, "answer": "yes"}
     path = write_jsonl(tmp_path / "long.jsonl", [*QUESTIONS * 10, long])
     with pytest.raises(UserError, match="long.jsonl, line 201: .*no room for a reply"):
         Trainer(configure(data__train=path))
-    config = configure(data__train=path, data__on_bad_record="skip", training__max_steps=1)
-    train_model(config)
-    assert "1 left out for their length" in capsys.readouterr().err
 
 
 def test_a_reply_that_was_cut_off_earns_nothing_for_being_right():
@@ -250,8 +248,8 @@ def test_what_chat_tuning_holds_out_of_a_file_is_held_out_here_too(configure, tm
         ({"grpo__reward": "os.system"}, "the rewards are exact_match"),
         ({"grpo__group_size": 1}, "grpo.group_size"),
         ({"training__max_steps": None, "training__max_minutes": 1}, "does not go with grpo"),
-        ({"training__label_smoothing": 0.1}, "does not go with grpo"),
-        ({"runtime__compile": True}, "cannot be compiled"),
+        ({"training__input_noise": 0.1}, "does not go with grpo"),
+        ({"runtime__compile": True}, "runtime.compile does not go with grpo"),
         ({"data__question_key": "question", "data__answer_key": "result"}, "'result'"),
     ],
 )

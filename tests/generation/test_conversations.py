@@ -127,16 +127,21 @@ def test_a_usual_field_may_be_named_as_the_reasoning(shown):
 STORY = "Mira owns a red kite."
 
 
-@pytest.mark.parametrize("text", [STORY, [STORY], "a b c d e f g h", "米拉有一只红色的风筝"])
+@pytest.mark.parametrize("text", [STORY, "a b c d e f g h", "米拉有一只红色的风筝"])
 def test_running_text_that_is_not_used_is_refused_with_the_way_to_name_it(shown, text):
     record = {"story": text, "question": "q", "answer": "a"}
     for read in (read_conversation, read_question):
         with pytest.raises(BadRecord, match="'story' holds text.*data.question_key"):
             read(record, FieldNames())
-    assert shown(record, question_key=["story", "question"]) == f"<s><user>{''.join(text)}\n\nq<ai>⟦a</s>⟧"
+    assert shown(record, question_key=["story", "question"]) == f"<s><user>{text}\n\nq<ai>⟦a</s>⟧"
     with pytest.raises(BadRecord, match="'story' holds text"):
         shown(record, question_key=["misspelt", "question"])
     assert shown(record, question_key="question") == "<s><user>q<ai>⟦a</s>⟧"
+
+
+def test_a_list_of_running_texts_is_refused_too():
+    with pytest.raises(BadRecord, match="'stories' holds text"):
+        read_question({"stories": [STORY], "question": "q", "answer": "a"}, FieldNames())
 
 
 def test_a_passage_is_read_and_labels_and_copies_are_no_running_text(shown, capsys):

@@ -132,7 +132,7 @@ def test_the_core_continues_prompts_as_generate_does(tokenizer):
 @pytest.mark.parametrize(("function", "prompts"), [(reply, ["A"]), (generate, ["A"]), (stream_text, [[0]])])
 def test_a_dict_is_no_settings(tokenizer, function, prompts):
     with pytest.raises(UserError, match="GenerationConfig, not a dict"):
-        function(lively_model(), tokenizer, prompts, {"temperature": 0})
+        list(function(lively_model(), tokenizer, prompts, {"temperature": 0}))
 
 
 def test_a_message_that_does_not_fit_is_refused_and_the_chat_goes_on(tokenizer):
