@@ -8,18 +8,3 @@ from model.kernels.loss import IGNORED
 from model.objective import Objective
 from model.precision import Precision, choose_device, choose_precision, has_bf16_units
 from model.variants import build_gpt, build_model
-
-__all__ = [
-    "GPT",
-    "IGNORED",
-    "Auxiliary",
-    "Block",
-    "LanguageModel",
-    "Objective",
-    "Precision",
-    "build_gpt",
-    "build_model",
-    "choose_device",
-    "choose_precision",
-    "has_bf16_units",
-]

@@ -35,7 +35,8 @@ class LayerCache:
         """Go on with these sequences of the batch, in this order. One that is named twice is copied."""
         self.state = {name: value[rows] for name, value in self.state.items()}
         if self.length:
-            self.keys, self.values = (self._select(stored, rows) for stored in (self.keys, self.values))
+            self.keys = self._select(self.keys, rows)
+            self.values = self._select(self.values, rows)
 
     def _select(self, stored: Tensor, rows: Tensor) -> Tensor:
         if len(rows) > len(stored):

@@ -45,10 +45,8 @@ class GPT(LanguageModel):
         self.blocks = nn.ModuleList(_build_block(block, config, index) for index in range(config.n_layers))
         self.norm = RMSNorm(config.d_model, config.norm_eps)
         # A tied model has no head of its own, so sharding, saving and loading have no tie to break.
-        self.head = None if config.tie_embeddings else Linear(config.d_model, padded_size, std=0.001)
+        self.head = None if config.tie_embeddings else Linear(config.d_model, padded_size, std=0.001, role="head")
         self.embedding.optimizer_role = "other" if self.head is None else "embedding"  # type: ignore[assignment]
-        if self.head is not None:
-            self.head.optimizer_role = "head"  # type: ignore[assignment]
         with torch.no_grad():  # the padding is never used, and an export leaves it out
             self.embedding.weight[vocab_size:] = 0
             self.head_weight[vocab_size:] = 0

@@ -95,11 +95,3 @@ def evaluating(model: nn.Module, precision: Any = None) -> Iterator[None]:
             yield
     finally:
         model.train(was_training)
-
-
-without_dropout = evaluating  # TODO(model): goes when its users have
-
-
-def compiled_parts(model: nn.Module) -> list[nn.Module]:  # TODO(model): goes when its users have
-    """The modules of any model that are compiled one by one."""
-    return model.compiled_parts() if isinstance(model, LanguageModel) else [model]

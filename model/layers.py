@@ -19,12 +19,15 @@ class RMSNorm(nn.RMSNorm):
 class Linear(nn.Linear):
     """A linear layer whose weights start normal, by default with the `std` that keeps the scale of its input."""
 
-    def __init__(self, in_features: int, out_features: int, bias: bool = False, std: float | None = None) -> None:
+    def __init__(
+        self, in_features: int, out_features: int, bias: bool = False, std: float | None = None, role: str | None = None
+    ) -> None:
         self.std = in_features**-0.5 if std is None else std
+        self.optimizer_role = role
         super().__init__(in_features, out_features, bias)
 
     def reset_parameters(self) -> None:
-        """Called by the constructor."""
+        """Draw the first weights. The constructor calls this."""
         if self.std == 0:
             nn.init.zeros_(self.weight)
         else:

@@ -45,6 +45,3 @@ def sampled_cross_entropy(
     logits = F.linear(hidden, sample_rows) + sample.log_weights  # (tokens, sample), in at least fp32
     others = logits.masked_fill(sample.entries == targets[:, None], torch.finfo(logits.dtype).min)
     return F.softplus(others.logsumexp(dim=-1) - target_logits)
-
-
-Sample = SoftmaxSample  # TODO(model): goes when step.py has the new name

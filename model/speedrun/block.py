@@ -12,26 +12,14 @@ from model.rotary import Rotation
 from model.speedrun.convolution import ShortConvolution
 
 
-class HeadGate(nn.Module):
-    """Lets each token turn each head up or down (Qiu et al. 2025). It starts at 1."""
-
-    optimizer_role = "other"
-
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.linear = Linear(config.d_model, config.q_head, std=0)
-
-    def forward(self, x: Tensor) -> Tensor:
-        """(batch, time, d_model) -> factors between 0 and 2, (batch, time, q_head, 1)"""
-        return 2 * self.linear(x).sigmoid()[..., None]
-
-
 class SpeedrunAttention(Attention):
     """The standard attention, with an embedding added to the values, and a gate on each head's output."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        self.gate = HeadGate(config) if config.has("attention_gate") else None
+        self.gate = None
+        if config.has("attention_gate"):  # which lets each token turn each head up or down (Qiu et al. 2025)
+            self.gate = nn.ModuleDict({"linear": Linear(config.d_model, config.q_head, std=0, role="other")})
 
     def forward(
         self,
@@ -47,7 +35,7 @@ class SpeedrunAttention(Attention):
             values = values + value_embedding.type_as(values)
         heads = self.attend_heads(queries, keys, values, rotation, mask, cache)  # (batch, time, q_head, head_dim)
         if self.gate is not None:
-            heads = heads * self.gate(x)
+            heads = heads * (2 * self.gate["linear"](x).sigmoid()[..., None])
         return self.o_proj(heads.flatten(2))
 
 
@@ -56,7 +44,8 @@ class SpeedrunBlock(Block):
 
     def __init__(self, config: ModelConfig, index: int = 0) -> None:
         super().__init__(config, index)
-        self.attention = SpeedrunAttention(config)
+        if type(self.attention) is Attention:  # a fork's other kind of layer stays
+            self.attention = SpeedrunAttention(config)
         self.bigram_weight = nn.Parameter(torch.full((1,), 0.1)) if config.has("bigram_table") else None
         convolves = config.has("convolutions")
         twice = convolves and config.attention_convolution
@@ -80,7 +69,8 @@ class SpeedrunBlock(Block):
         normed = self.attention_norm(x)
         if self.attention_convolution is not None:
             normed = self.attention_convolution(normed, positions, cache)
-        x = x + self.dropout(self.attention(normed, rotation, mask, cache, value_embedding))
+        extra = [value_embedding] if isinstance(self.attention, SpeedrunAttention) else []
+        x = x + self.dropout(self.attention(normed, rotation, mask, cache, *extra))
 
         normed = self.feed_forward_norm(x)
         if self.feed_forward_convolution is not None:

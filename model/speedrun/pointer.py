@@ -26,8 +26,7 @@ class Pointer(nn.Module):
         self.key.load_state_dict(self.query.state_dict())  # so that like contexts match from the first step
         self.query_norm = RMSNorm(WIDTH, config.norm_eps)
         self.key_norm = RMSNorm(WIDTH, config.norm_eps)
-        self.sink = Linear(config.d_model, 1, std=0)
-        self.sink.optimizer_role = "other"  # type: ignore[assignment]
+        self.sink = Linear(config.d_model, 1, std=0, role="other")
 
     def forward(self, hidden: Tensor, tokens: Tensor, positions: Tensor | None, cache: LayerCache | None) -> Tensor:
         """hidden states (batch, time, d_model) -> the same with the votes appended, in at least fp32"""

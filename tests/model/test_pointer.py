@@ -16,6 +16,7 @@ SCALE = torch.tensor(3.0)
 def pointing_model():
     model = lively_model(variant="speedrun")
     model.pointer.query_norm.weight.data *= 5  # so that the votes compete with the sink
+    model.bigram_table.weight.data.normal_(0, 0.3)  # which has more rows than `lively_model` fills
     return model
 
 

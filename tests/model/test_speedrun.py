@@ -6,7 +6,7 @@ from fixtures import lively_model
 
 from config import ModelConfig, UserError, get_config
 from config.model import Ingredient
-from model import GPT, build_gpt
+from model import GPT, Block, build_gpt
 
 INGREDIENTS = get_args(Ingredient)
 TOKENS = torch.randint(300, (2, 12), generator=torch.Generator().manual_seed(0))
@@ -128,3 +128,18 @@ def test_settings_that_would_be_ignored_are_refused():
 
 def test_the_preset_is_the_reference_run_but_for_the_variant():
     assert get_config("speedrun") == get_config("openweb", ["model.variant=speedrun", "run_dir=runs/speedrun"])
+
+
+def test_a_forks_other_kind_of_layer_stays_in_the_block(monkeypatch):
+    class Mean(torch.nn.Module):
+        def forward(self, x, rotation, mask, cache):
+            return x.cumsum(dim=1) / torch.arange(1, 13)[:, None]
+
+    def construct(self, config, index=0, original=Block.__init__):
+        original(self, config, index)
+        self.attention = Mean() if index == 0 else self.attention
+
+    monkeypatch.setattr(Block, "__init__", construct)
+    model = speedrun()
+    assert [type(block.attention).__name__ for block in model.blocks] == ["Mean"] + ["SpeedrunAttention"] * 2
+    assert model(TOKENS).isfinite().all()
