@@ -68,7 +68,7 @@ def compare_models(
         if vocabularies.count(vocabularies[0]) < len(models):
             raise UserError("Token files and data.validation_max_tokens give each tokenizer another text. Give --data.")
 
-    results = {}
+    results: dict[str, dict[str, Any]] = {}
     for name, stored in models.items():
         config = configs[name]
         seq_len = config.model.seq_len

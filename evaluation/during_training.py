@@ -40,7 +40,7 @@ class Tasks(Callback):
         batch_tokens = trainer.train_step.micro_batch_size * config.model.seq_len
         model: Any = trainer.model
         scorer = Scorer(model, trainer.plan.tokenizer, config.generation, self.chat, None, batch_tokens, trainer.world)
-        metrics = {}
+        metrics: dict[str, float] = {}
         with trainer.evaluating():
             for name, task in self.tasks.items():
                 metrics |= _metrics(f"tasks/{name}", scorer.score(name, task))

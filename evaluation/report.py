@@ -27,7 +27,7 @@ def format_comparison(results: dict[str, dict[str, Any]]) -> str:
 
 
 def _cells(prefix: str, results: dict[str, Any]) -> dict[str, str]:
-    cells = {}
+    cells: dict[str, str] = {}
     for key, value in results.items():
         error_key = key.replace("accuracy", "standard_error") if "accuracy" in key else f"{key}_standard_error"
         if key == "tasks":

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import nn
@@ -31,7 +31,7 @@ def validate(
     """
     batch_size, seq_len = shape
     totals: Counter[str] = Counter()
-    by_corpus = {}
+    by_corpus: dict[str, float] = {}
     for corpus in corpora:
         batches = OrderedBatches(corpus, tokenizer, (batch_size * world.size, seq_len), limit)
         with evaluating(objective, precision):
@@ -58,7 +58,7 @@ def _sum_losses(objective: nn.Module, batches: OrderedBatches, device: torch.dev
     return {"nats": nats, "text_nats": text_nats, "lost_bytes": batches.lost, **counts}
 
 
-def _metrics(sums: dict[str, float], prefix: str) -> dict[str, float]:
+def _metrics(sums: Mapping[str, float], prefix: str) -> dict[str, float]:
     loss = sums["nats"] / sums["tokens"]
     metrics = {"loss": loss, "perplexity": math.inf if loss > 700 else math.exp(loss)}
     if sums["lost_bytes"] < MOST_LOST * sums["bytes"]:
