@@ -14,7 +14,7 @@ from benchmarks.setting import corpus_overrides, corpus_parser, hardware, table
 from config import get_config
 from experiments.arms import Arm
 from experiments.multiplier import find_multiplier
-from experiments.revisions import Code, working_tree
+from experiments.revisions import freeze, working_tree
 from experiments.sweep import sweep
 
 STEPS, BATCH, SEEDS, POOL = 160, 8, 3, 8
@@ -67,13 +67,13 @@ def main() -> None:
         sweep(config, arms=arms, verdict=True, jobs=arguments.jobs, **options)
         return json.loads((out / "results.json").read_bytes())["arms"]
 
-    code = working_tree()
-    edited = Code(code.files | {"training/step.py": code.files["training/step.py"] + WASTE_HALF}, code.origin)
+    files, origin = working_tree()
+    edited = freeze(files | {"training/step.py": files["training/step.py"] + WASTE_HALF}, origin, out)
     arms = judged(
         "base",
         f"twice-as-long training.max_steps={2 * STEPS} seed=200",  # with the baseline's seeds it would be exactly 1
-        Arm("half-wasted", code=edited.freeze(out)),
-        Arm("doubled-and-half-wasted", (f"training.batch_size={2 * BATCH}",), code=edited.freeze(out)),
+        Arm("half-wasted", code=edited),
+        Arm("doubled-and-half-wasted", (f"training.batch_size={2 * BATCH}",), code=edited),
         "speedrun model.variant=speedrun",
     )
     seeds_only = judged("base", "other seed=100", seeds=POOL)

@@ -1,16 +1,31 @@
-"""Each run is a process of its own, on its own share of the machine, so that one failure ends only itself."""
+"""One run in a process of its own, on its own share of the machine, so that a failure ends only itself."""
 
+import json
 import os
 import subprocess
 import sys
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from config import RunError
+from checkpoint import read_metrics, write_atomically
+from checkpoint.folder import checksum
+from config import Config, RunError, given_settings, notice
 from config.signals import StopSignals
+from training.provenance import ROOT
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished run's curve, and its last figures by their names in results.json."""
+
+    tokens: list[int]
+    seconds: list[float]
+    scores: list[float]  # bits per byte, or under `grpo` the reward
+    final: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -38,8 +53,23 @@ def share_machine(jobs: int, device: str) -> list[Slot]:
     ]
 
 
+def run_one(config: Config, code: Path = ROOT, slot: Slot | None = None, signals: StopSignals | None = None) -> Result:
+    """Train with the train.py in `code`, unless the run has finished with these settings and this tokenizer."""
+    folder = Path(config.run_dir)
+    marker = folder / ".finished"
+    settings = json.dumps(given_settings(config), indent=2)
+    tokenizer = Path(config.tokenizer.file or "").expanduser()  # which this very run may be about to make
+    if not marker.exists() or marker.read_text() != settings + (checksum(tokenizer) if tokenizer.is_file() else ""):
+        notice(f"== {folder}")
+        write_atomically(folder.with_suffix(".json"), settings)
+        run_job(folder.with_suffix(".json"), code, slot or Slot(), signals or StopSignals())
+    result = _read_result(config)
+    write_atomically(marker, settings + (checksum(tokenizer) if tokenizer.is_file() else ""))
+    return result
+
+
 def run_job(settings: Path, code: Path, slot: Slot, signals: StopSignals) -> None:
-    """Run the train.py in `code`, from our working directory. After a stop signal, wait until it has saved."""
+    """Run train.py from our working directory. After a stop signal, wait until it has saved."""
     child = [sys.executable, "-P", str(Path(__file__).with_name("child.py")), str(os.getpid())]
     command = [*child, str(code / "train.py"), "--config", str(settings)]
     path = os.pathsep.join(filter(None, (str(code), os.environ.get("PYTHONPATH"))))
@@ -56,3 +86,30 @@ def run_job(settings: Path, code: Path, slot: Slot, signals: StopSignals) -> Non
     if process.wait():
         last_line = log.read_text("utf-8", errors="replace").strip().splitlines()[-1:] if log else []
         raise RunError(": ".join([f"train.py exited with status {process.returncode}", *last_line]))
+
+
+def _read_result(config: Config) -> Result:
+    folder = Path(config.run_dir)
+    steps: dict[int, dict[str, Any]] = {}
+    for row in read_metrics(folder):
+        steps.setdefault(row["step"], {}).update(row)
+    score = "reward" if config.grpo else "bits_per_byte"
+    rows = [row for row in steps.values() if row.get(f"validation/{score}") is not None and "train/tokens" in row]
+    if not rows or rows[-1]["step"] != rows[-1]["total_steps"]:
+        raise RunError(f"{folder} has no validation/{score} at its last step")
+    tokens = [row["train/tokens"] for row in rows]
+    seconds = [row["speed/train_seconds"] for row in rows]
+    scores = [row[f"validation/{score}"] for row in rows]
+    final = json.loads((folder / ".costs.json").read_bytes())
+    final |= {
+        score: scores[-1],
+        "steps": rows[-1]["step"],
+        "tokens": tokens[-1],
+        "flops": tokens[-1] * final["flops_per_token"],
+        "seconds": seconds[-1],
+        "step_seconds": seconds[-1] / rows[-1]["step"],
+        "tokens_per_second": tokens[-1] / seconds[-1],
+        "epochs": max((value for name, value in rows[-1].items() if name.endswith("/epochs")), default=0),
+        "validation_bytes": rows[-1].get("validation/bytes", 0),
+    }
+    return Result(tokens, seconds, scores, final)

@@ -5,86 +5,60 @@ import io
 import json
 import subprocess
 import sys
-import tarfile
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+import zipfile
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from checkpoint import write_atomically
 from config import UserError
-from experiments.arms import Arm
 from training import provenance
 from training.provenance import NOT_TRAINING_CODE, ORIGIN_FILE, SOURCE_SUFFIXES, git, git_files, git_state
 
-MOST_BYTES = 1_000_000  # a larger file in a package is a corpus or weights, and no part of the code
 CHECK_SETTINGS = "import sys, json, config; config.run_command(lambda: config.get_config(json.load(sys.stdin)))"
 
 
-@dataclass(frozen=True)
-class Code:
-    """The source at one moment, and where git says that it comes from."""
-
-    files: dict[str, bytes]
-    origin: dict[str, Any]
-
-    def freeze(self, root: Path) -> Path:
-        """Copy the files to a folder under `root` that is named for those that training can depend on."""
-        ignored = (*NOT_TRAINING_CODE, "examples", "sweep.py")
-        contents = [name.encode() + self.files[name] for name in sorted(self.files) if name.split("/")[0] not in ignored]
-        folder = root.resolve() / "code" / hashlib.sha256(b"\0".join(contents)).hexdigest()[:8]
-        if not (folder / ORIGIN_FILE).exists():  # which is written last
-            # Without the first, git would list the copy among the user's untracked files.
-            for name, content in ({".gitignore": b"*\n"} | self.files).items():
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (folder / name).write_bytes(content)
-            write_atomically(folder / ORIGIN_FILE, json.dumps(self.origin))
-        return folder
-
-
-def _source_names(sizes: dict[str, int]) -> Iterable[str]:
-    for name, size in sizes.items():
-        is_in_package = f"{name.split('/')[0]}/__init__.py" in sizes
-        is_source = name.endswith(SOURCE_SUFFIXES) or (is_in_package and size <= MOST_BYTES)
-        if is_source and not name.startswith("tests/") and "site-packages/" not in name:
-            yield name
-
-
-def working_tree() -> Code:
-    """Read the checkout as it is now, with its untracked files."""
-    root = provenance.ROOT
-    if git(root, "rev-parse", "--git-dir") is None:
-        raise UserError(f"--against needs git, and {root} is no git checkout. Commit it, or compare with --arm.")
-    sizes = {name: (root / name).stat().st_size for name in git_files(root, "--cached", "--others")}
-    return Code({name: (root / name).read_bytes() for name in _source_names(sizes)}, git_state(root))
-
-
-def revision(name: str) -> Code:
-    """Read the code of a commit."""
+def freeze_revision(name: str, root: Path, settings: dict[str, Any]) -> Path:
+    """Copy the code of a commit to a folder under `root`, and refuse it if it cannot take these settings."""
     found = git(provenance.ROOT, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
-    commit = found.decode().strip() if found else ""
-    archive = git(provenance.ROOT, "archive", commit) if commit else None
-    if not archive:
-        raise UserError(f"--against {name}: {provenance.ROOT} has no such revision. `git log --oneline` lists them.")
-    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-        sizes = {member.name: member.size for member in tar if member.isfile()}
-        files = {name: tar.extractfile(name).read() for name in _source_names(sizes)}  # type: ignore[union-attr]
-    return Code(files, {"git_commit": commit, "git_diff": "", "git_untracked": {}})
+    if not found:
+        raise UserError(f"--against {name}: {provenance.ROOT} has no such revision, or is no git checkout.")
+    commit = found.decode().strip()
+    with zipfile.ZipFile(io.BytesIO(git(provenance.ROOT, "archive", "--format=zip", commit) or b"")) as archive:
+        sizes = {entry.filename: entry.file_size for entry in archive.infolist() if not entry.is_dir()}
+        files = {file: archive.read(file) for file in _source_names(sizes)}
+    code = freeze(files, {"git_commit": commit, "git_diff": "", "git_untracked": {}}, root)
+    command = [sys.executable, "-c", CHECK_SETTINGS]
+    check = subprocess.run(command, cwd=code, input=json.dumps(settings), capture_output=True, text=True)
+    if check.returncode:
+        raise UserError(f"{name} cannot take these settings, so move them to an --arm: {check.stderr.strip()}")
+    return code
 
 
-def arms_against(name: str, arms: Sequence[Arm], root: Path, settings: Iterable[dict[str, Any]]) -> list[Arm]:
-    """Return the revision as the baseline, which must know all `settings`, and then `arms` on the working tree."""
-    after = working_tree()
-    before = revision(name)
-    with TemporaryDirectory() as folder:
-        code = before.freeze(Path(folder))
-        command = [sys.executable, "-c", CHECK_SETTINGS]
-        for each in settings:
-            check = subprocess.run(command, cwd=code, input=json.dumps(each), capture_output=True, text=True)
-            if check.returncode:
-                raise UserError(
-                    f"{name} cannot take these settings: {check.stderr.splitlines()[-1].removeprefix('error: ')}\n"
-                    "Give a setting that only the working tree has in --arm 'NAME key=value'."
-                )
-    return [Arm(name, code=before.freeze(root)), *(replace(arm, code=after.freeze(root)) for arm in arms)]
+def working_tree() -> tuple[dict[str, bytes], dict[str, Any]]:
+    """Read the checkout's code as it is now, with its untracked files. Also returns its state in git."""
+    root = provenance.ROOT
+    sizes = {name: (root / name).stat().st_size for name in git_files(root, "--cached", "--others")}
+    return {name: (root / name).read_bytes() for name in _source_names(sizes)}, git_state(root)
+
+
+def freeze(files: dict[str, bytes], origin: dict[str, Any], root: Path) -> Path:
+    """Write the files to a folder under `root` that is named for their content, and return it."""
+    content = b"\0".join(name.encode() + files[name] for name in sorted(files))
+    folder = root.resolve() / "code" / hashlib.sha256(content).hexdigest()[:8]
+    if not (folder / ORIGIN_FILE).exists():  # which is written last
+        for name, content in ({".gitignore": b"*\n"} | files).items():  # or git would list the copy as untracked
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+        write_atomically(folder / ORIGIN_FILE, json.dumps(origin))
+    return folder
+
+
+def _source_names(sizes: dict[str, int]) -> list[str]:
+    """Choose the files that training can depend on. A large one in a package is a corpus or weights."""
+    names = []
+    for name, size in sizes.items():
+        top = name.split("/")[0]
+        is_source = name.endswith(SOURCE_SUFFIXES) or (f"{top}/__init__.py" in sizes and size <= 1_000_000)
+        if is_source and top not in (*NOT_TRAINING_CODE, "examples", "sweep.py") and "site-packages/" not in name:
+            names.append(name)
+    return names

@@ -1,66 +1,48 @@
 """A sweep's runs. Each one's folder is named by a hash of all that its result depends on, so none is ever stale."""
 
+import hashlib
 import json
-import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from itertools import count, product
+from functools import cache
+from itertools import product
 from pathlib import Path
-from queue import SimpleQueue
+from statistics import mean, stdev
 from typing import Any
 
-from checkpoint import read_metrics, write_atomically
 from checkpoint.folder import checksum
-from config import Config, RunError, UserError, get_config, given_settings, notice, parse_config
+from config import Config, RunError, UserError, get_config, given_settings, notice
 from config.signals import StopSignals
-from experiments.arms import Arm, key_of, short_hash
-from experiments.jobs import Slot, run_job
+from experiments.arms import Arm, key_of
+from experiments.jobs import Result, Slot, run_one
 from launch import World, addons
 from launch.data import open_data
 from launch.start import find_start
 from training.provenance import ROOT, code_hash
 
-
-@dataclass(frozen=True)
-class Result:
-    """A finished run's validations and costs. A run that learns from rewards has those in place of bits per byte."""
-
-    tokens: list[int]
-    seconds: list[float]
-    bits_per_byte: list[float]
-    epochs: float = 0.0  # of the source that was read most often
-    validation_bytes: int | None = None
-    rewards: list[float] = field(default_factory=list)
-    steps: int = 1
-    parameters: int = 0
-    flops_per_token: int = 0  # the mean over its stages
-    seed: int = 0
-    run_dir: str = ""
-
-    @property
-    def scores(self) -> list[float]:
-        """The rewards, or else the bits per byte."""
-        return self.rewards or self.bits_per_byte
-
-    @property
-    def tokens_per_second(self) -> float:
-        """The speed over the whole run."""
-        return self.tokens[-1] / self.seconds[-1]
+MODEL_FILES = (".safetensors", ".json", ".jinja")
 
 
 @dataclass
 class Runs:
-    """The results and the failures of one arm's seeds."""
+    """The results of one arm's seeds, with the settings of each, and the failures of the others."""
 
     results: list[Result] = field(default_factory=list)
+    configs: list[Config] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
 
-    @property
-    def scores(self) -> list[float]:
-        """The final score of each seed."""
-        return [result.scores[-1] for result in self.results]
+    def figures(self) -> dict[str, Any]:
+        """Summarise the seeds. The score and the costs are the means of those that have finished, if any has."""
+        scores = [result.scores[-1] for result in self.results]
+        names = self.results[0].final if self.results else []
+        return {name: mean(result.final[name] for result in self.results) for name in names} | {
+            "seeds": [config.seed for config in self.configs],
+            "failed": len(self.failures),
+            "scores": scores,
+            "spread": stdev(scores) if len(scores) > 1 else None,
+            "run_dirs": [config.run_dir for config in self.configs],
+        }
 
 
 class Runner:
@@ -71,147 +53,90 @@ class Runner:
         self.base = given_settings(config)
         self.base["logging"]["tensorboard_dir"] = None
         self.slots = slots
-        self.rerun = rerun
-        self.shared_data: Any = None  # the first arm's, on which the shared tokenizer is trained
-        self.codes: dict[str, str | None] = {}  # by title, the hash of the checkout that each run began with
-        self._released = not rerun
-        self._naming = threading.Lock()
+        self.superseded = self.root / f"superseded/{len(list(self.root.glob('superseded/*'))) + 1}" if rerun else None
+        self.folders: set[Path] = set()  # in use
+        self.inputs: dict[str, dict[str, Any]] = {}  # as they were first seen, by the settings that name them
 
-    def config(self, arm: Arm, offset: int = 0) -> Config:
-        """Return the settings of the arm's run whose seed lies this far after its first."""
-        config = get_config(self.base, arm.overrides)
-        config.seed += offset
-        config.run_dir = str(self.root / arm.folder)
-        if "cache_dir" in ((arm.code or ROOT) / "config/data.py").read_text("utf-8"):  # older revisions have no cache
-            config.data.cache_dir = config.data.cache_dir or str(self.root / "cache")
-        has_own = any(key_of(override).startswith("tokenizer") for override in arm.overrides)
-        has_own |= any(override.startswith("data") for override in arm.varied)
-        if not (has_own or config.tokenizer.file or config.training.init_from or config.training.resume_from):
-            code = [checksum(file) for file in sorted((arm.code or ROOT).glob("tokenizer/*.py"))]
-            file = self.root / f"tokenizer-{short_hash(code, self.base['tokenizer'], self.shared_data)}.json"
-            released = self.root / "tokenizer.json"  # releases up to format 3 named it so
-            config.tokenizer.file = str(released if released.exists() and not arm.code else file)
-        return config
+    def identify(self, arm: Arm) -> dict[str, Any]:
+        """Fingerprint an arm's code, data and starting weights. These may not change in the course of a sweep."""
+        config = get_config(self.base, [*arm.overrides, f"run_dir={self.root / 'cache'}"])  # which holds no run
+        config, start = find_start(config, World())
+        weights = sorted(Path(start.base.name).iterdir()) if start.base else []
+        splits = open_data(addons.prepare_settings(config), start, World(), documents=None, write=True)
+        inputs = {
+            "code": arm.code.name if arm.code else code_hash(),
+            "train": [corpus["fingerprint"] for corpus in splits.state()],
+            "validation": [*splits.validation_state().values(), bool(config.grpo)],
+            "weights": [_checksum(file, file.stat().st_mtime_ns) for file in weights if file.suffix in MODEL_FILES],
+        }
+        names = repr((arm.code, config.data, config.training.init_from, config.training.resume_from, not config.grpo))
+        if self.inputs.setdefault(names, inputs) != inputs:
+            raise UserError(
+                "The code, the data or the starting weights have changed during the sweep. The same command trains "
+                "anew with today's. With --against, you can edit the code meanwhile."
+            )
+        return inputs
 
     def train(self, arms: Sequence[Arm], offsets: range) -> dict[Arm, Runs]:
-        """Train each arm with these seeds, unless that has been done. A failure is noted, and the others go on."""
-        runs = {arm: Runs() for arm in arms}
+        """Train each arm with the seeds that lie this far after its first. A failure is noted, and the others go on."""
         signals = StopSignals()
-        free: SimpleQueue[Slot] = SimpleQueue()
-        for slot in self.slots:
-            free.put(slot)
-        futures = []
-        # Releases up to format 3 put no hash in a folder's name. Their runs serve only if no new one stands beside them.
-        self._released &= all(len(list((self.root / arm.folder).glob("seed-*/"))) >= len(offsets) for arm in arms)
-        with signals.listening(), ThreadPoolExecutor(len(self.slots)) as pool:
-            for offset, arm in product(offsets, runs):  # in this order, a slow hour hits all arms alike
-                try:
-                    config = self.config(arm, offset)
-                except UserError as error:
-                    runs[arm].failures.append(f"{arm.name}: {error}")
-                    continue
-                title = f"{' '.join((arm.name, *arm.added))}, seed {config.seed}"
-                future = pool.submit(self._train, arm, title, config, free, signals)
-                futures.append((arm, title, future))
+        started = []
+        running: dict[Future[Result], Slot] = {}
+        free = list(self.slots)
+        with signals.listening(), ThreadPoolExecutor(len(free)) as pool:
+            for offset, arm in product(offsets, arms):  # in this order, a slow hour hits all arms alike
+                if not free:
+                    free = [running.pop(done) for done in wait(running, return_when=FIRST_COMPLETED).done]
+                if signals.heard:
+                    break
+                config = self._config(arm, offset)
+                future = pool.submit(run_one, config, arm.code or ROOT, free[-1], signals)
+                running[future] = free.pop()
+                started.append((arm, config, future))
                 file = config.tokenizer.file or "hf:"
                 while not (file.startswith("hf:") or Path(file).expanduser().exists() or future.done()):
                     wait([future], timeout=0.1)  # so that the first run trains the tokenizer for all
         if signals.heard:
             notice("The same command resumes the sweep.")
             raise KeyboardInterrupt
-        for arm, title, future in futures:
+        runs = {arm: Runs() for arm in arms}
+        for arm, config, future in started:
             try:
                 runs[arm].results.append(future.result())
-            except (RunError, UserError) as error:
-                runs[arm].failures.append(f"{title}: {error}")
+                runs[arm].configs.append(config)
+            except RunError as error:
+                runs[arm].failures.append(f"{' '.join((arm.name, *arm.added))}, seed {config.seed}: {error}")
         return runs
 
-    def _train(self, arm: Arm, title: str, config: Config, free: SimpleQueue[Slot], signals: StopSignals) -> Result:
-        if signals.heard:
-            raise RunError("The sweep was stopped.")
-        with self._naming:
-            config.run_dir = str(self._folder(arm, title, config))
-        slot = free.get()
-        try:
-            return run_one(config, arm.code or ROOT, slot, signals)
-        finally:
-            free.put(slot)
-
-    def _folder(self, arm: Arm, title: str, config: Config) -> Path:
-        """Name a run's folder as it starts, since the user may have edited the code or the data meanwhile."""
-        ignored: Any = {"run_dir": True, "seed": True, "logging": True, "data": {"cache_dir", "cache_gb", "workers"}}
-        settings = parse_config(given_settings(config), title).model_dump(exclude=ignored, exclude_unset=True)
-        code = arm.code.name if arm.code else code_hash()
-        inputs = identify_inputs(config)
-        folder = self.root / f"{arm.folder}-{short_hash(settings, code, inputs)}" / f"seed-{config.seed}"
-        released = self.root / arm.folder / folder.name
-        for other in (released, *self.root.glob(f"{arm.folder}-{'[0-9a-f]' * 8}/{folder.name}")):
-            if self.rerun and other.exists() and other != folder:
-                places = (self.root / "superseded" / str(number) / other.relative_to(self.root) for number in count(1))
-                place = next(place for place in places if not place.exists())
-                place.parent.mkdir(parents=True, exist_ok=True)
-                other.rename(place)
-        if self._released and not (arm.code or inputs["weights"]):  # train.py refuses other settings or data
-            self.codes[title] = None
-            return released
-        if not arm.code:
-            self.codes[title] = code
-        return folder
+    def _config(self, arm: Arm, offset: int) -> Config:
+        config = get_config(self.base, arm.overrides)
+        code = arm.code or ROOT
+        has_own = any(key_of(override).startswith("tokenizer") for override in arm.overrides)
+        has_own |= any(override.startswith("data") for override in arm.varied)
+        if not (has_own or config.tokenizer.file or config.training.init_from or config.training.resume_from):
+            source = [checksum(file) for file in sorted(code.glob("tokenizer/*.py"))]
+            first_data = next(iter(self.inputs.values()))["train"]
+            name = f"tokenizer-{_hash(source, self.base['tokenizer'], first_data)}.json"
+            config.tokenizer.file = str(self.root / name)
+        settings = given_settings(config) | {"run_dir": None, "seed": None, "logging": None}
+        settings["tokenizer"]["file"] = Path(config.tokenizer.file or "").name  # so that a sweep's folder can be moved
+        folder = self.root / f"{arm.folder}-{_hash(settings, self.identify(arm))}"
+        self.folders.add(folder)
+        for older in self.root.glob(f"{arm.folder}-{'[0-9a-f]' * 8}"):
+            if self.superseded and older not in self.folders:
+                self.superseded.mkdir(parents=True, exist_ok=True)
+                older.rename(self.superseded / older.name)
+        config.seed += offset
+        config.run_dir = str(folder / f"seed-{config.seed}")
+        if "cache_dir" in (code / "config/data.py").read_text("utf-8"):  # an older revision has no cache
+            config.data.cache_dir = config.data.cache_dir or str(self.root / "cache")
+        return config
 
 
-def identify_inputs(config: Config) -> dict[str, Any]:
-    """Return the fingerprints of a run's training data, its validation data and the weights that it starts from."""
-    config, start = find_start(config, World())
-    splits = open_data(addons.prepare_settings(config), start, World(), documents=None, write=True)
-    weights = None
-    if start.base and start.base.checkpoint:
-        weights = start.base.checkpoint.manifest["files"]
-    elif start.base:
-        weights = [checksum(file) for file in sorted(Path(start.base.name).iterdir()) if file.is_file()]
-    train = [corpus["fingerprint"] for corpus in splits.state()]
-    return {"train": train, "validation": list(splits.validation_state().values()), "weights": weights}
+@cache
+def _checksum(file: Path, changed_at: int) -> str:
+    return checksum(file)
 
 
-def run_one(config: Config, code: Path = ROOT, slot: Slot | None = None, signals: StopSignals | None = None) -> Result:
-    """Train in a process of its own, unless the run has already finished with these settings and this tokenizer."""
-    folder = Path(config.run_dir)
-    marker = folder / ".finished"
-    settings = json.dumps(given_settings(config), indent=2)
-    if not marker.exists() or marker.read_text() != settings + _tokenizer_sum(config):
-        notice(f"== {folder}")
-        write_atomically(folder.with_suffix(".json"), settings)
-        run_job(folder.with_suffix(".json"), code, slot or Slot(), signals or StopSignals())
-    result = _read_result(folder, config.seed)
-    write_atomically(marker, settings + _tokenizer_sum(config))
-    return result
-
-
-def _tokenizer_sum(config: Config) -> str:
-    """The tokenizer is no part of a folder's name, since the first run may be the one that makes its file."""
-    with suppress(OSError):
-        return checksum(Path(config.tokenizer.file or "").expanduser())
-    return ""
-
-
-def _read_result(folder: Path, seed: int) -> Result:
-    steps: dict[int, dict[str, Any]] = {}
-    for row in read_metrics(folder):
-        steps.setdefault(row["step"], {}).update(row)
-    has_rewards = any("validation/reward" in row for row in steps.values())
-    key = "validation/reward" if has_rewards else "validation/bits_per_byte"
-    rows = [row for row in steps.values() if row.get(key) is not None and "train/tokens" in row]
-    if not rows or rows[-1]["step"] != rows[-1]["total_steps"]:
-        raise RunError(f"{folder} has no {key} at its last step. It diverged, or its tokenizer loses some of the text.")
-    scores = [row[key] for row in rows]
-    return Result(
-        tokens=[row["train/tokens"] for row in rows],
-        seconds=[row["speed/train_seconds"] for row in rows],
-        bits_per_byte=[] if has_rewards else scores,
-        epochs=max((value for name, value in rows[-1].items() if name.endswith("/epochs")), default=0.0),
-        validation_bytes=rows[-1].get("validation/bytes"),
-        rewards=scores if has_rewards else [],
-        steps=rows[-1]["step"],
-        seed=seed,
-        run_dir=str(folder),
-        **json.loads((folder / ".costs.json").read_bytes()),
-    )
+def _hash(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:8]

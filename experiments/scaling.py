@@ -3,98 +3,71 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from config import Config, ModelConfig
+from checkpoint import RunFolder
+from config import read_json
 from config.messages import markdown_table
 from experiments.arms import Arm, key_of
-from experiments.runs import Runner
-from experiments.verdict import Outcome, figures, stored_settings
+from experiments.verdict import Outcome
 from launch.sizing import shape_for
 from model.costs import count_costs
 from model.variants import build_skeleton, count_size
 
-COLUMNS = {"size": ",", "parameters": ",", "layers": ",", "width": ",", "tokens": ",", "FLOPs": ".2e"}
-Rung = dict[str, Any]  # the `figures` of one size, with the COLUMNS and its `vocab_size`
 
-
-def report_ladders(outcomes: Sequence[Outcome], runner: Runner) -> Iterator[str]:
+def report_ladders(outcomes: Sequence[Outcome], root: Path) -> Iterator[str]:
     """Report on each set of arms that differ only in `model.size`, with a length that grows with it."""
-    ladders: dict[Arm, list[Rung]] = defaultdict(list)
+    ladders: dict[Arm, dict[int, Outcome]] = defaultdict(dict)
     for outcome in outcomes:
-        config = runner.config(outcome.arm)
+        config = outcome.runs.configs[0]
         if config.model.parameter_count and config.training.tokens_per_parameter:
-            stored = stored_settings(outcome)
-            rung = figures(outcome.runs) | {"size": config.model.parameter_count, "config": config}
-            rung |= {"layers": stored["model"]["n_layers"], "width": stored["model"]["d_model"], "FLOPs": rung["flops"]}
             rest = tuple(override for override in outcome.arm.varied if key_of(override) not in ("model.size", "model"))
-            ladders[replace(outcome.arm, varied=rest)].append(rung | {"vocab_size": stored["tokenizer"]["vocab_size"]})
-    for arm, rungs in ladders.items():
-        if len({rung["size"] for rung in rungs}) > 1:
-            yield from [f"The ladder of {arm.name}:"] if arm.name else []
-            plot = runner.root / (f"scaling-{arm.folder}.png" if arm.name else "scaling.png")
-            yield report_ladder(sorted(rungs, key=lambda rung: rung["size"]), plot)
+            ladders[replace(outcome.arm, varied=rest)][config.model.parameter_count] = outcome
+    for arm, by_size in ladders.items():
+        if len(by_size) > 1:
+            yield f"The ladder of {arm.name or 'sizes'}:"
+            yield from _report(by_size, root / (f"scaling-{arm.folder}.png" if arm.name else "scaling.png"))
 
 
-def report_ladder(rungs: Sequence[Rung], plot: Path) -> str:
-    """Tabulate the rungs, fit a power law to them, predict the next size, and draw `plot`."""
-    rows = [[*COLUMNS, "bits per byte"], *([*_cells(rung), f"{rung['bits_per_byte']:.4f}"] for rung in rungs)]
-    obstacle = _obstacle(rungs)
-    if obstacle:
-        plot.unlink(missing_ok=True)  # an earlier fit
-        return f"{markdown_table(rows)}\n\nNo law is fitted, since {obstacle}"
-    following = _next_rung(rungs, rungs[-1]["config"])
-    flops = np.array([rung["FLOPs"] for rung in (*rungs, following)], dtype=float)
-    exponent, log_factor = np.polyfit(np.log(flops[:-1]), np.log([rung["bits_per_byte"] for rung in rungs]), deg=1)
+def _report(by_size: dict[int, Outcome], plot: Path) -> list[str]:
+    sizes = sorted(by_size)
+    rungs = [by_size[size].runs.figures() for size in sizes]
+    scores = [rung["bits_per_byte"] for rung in rungs]
+    rows = [["size", "parameters", "tokens", "FLOPs", "bits per byte"]]
+    for size, rung, score in zip(sizes, rungs, scores, strict=True):
+        counts = (size, rung["parameters"], rung["tokens"])
+        rows.append([*(f"{count:,.0f}" for count in counts), f"{rung['flops']:.2e}", f"{score:.4f}"])
+    plot.unlink(missing_ok=True)  # an earlier fit
+    if any(rung["epochs"] > 1 for rung in rungs):
+        return [markdown_table(rows), "No law is fitted, since a size repeats data. Use more text."]
+    if scores != sorted(set(scores), reverse=True):
+        return [markdown_table(rows), "No law is fitted, since the loss does not fall with each size. Use more seeds."]
+
+    following = round(sizes[-1] ** 2 / sizes[-2])
+    flops = np.array([rung["flops"] for rung in rungs], dtype=float)
+    exponent, log_factor = np.polyfit(np.log(flops), np.log(scores), deg=1)
+    flops = np.append(flops, flops[-1] * _growth(by_size[sizes[-1]], sizes[-1], following))
     law = np.exp(log_factor) * flops**exponent
-    rows.append([*_cells(following), "not run"])
-    for row, cell in zip(rows, ["the law gives", *(f"{score:.4f}" for score in law)], strict=True):
-        row.append(cell)
-
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.subplots()
-    points = [(rung["FLOPs"], score) for rung in rungs for score in rung["scores"]]
-    axes.semilogx(*zip(*points, strict=True), "o", label="runs")
-    axes.semilogx(flops, law, "--", label=f"power law, exponent {exponent:.3f}")
-    axes.semilogx(flops[-1], law[-1], "*", markersize=12, label="prediction")
-    axes.set(xlabel="training FLOPs", ylabel="validation loss, in bits per byte")
-    axes.legend()
+    axes.semilogx(flops[:-1], scores, "o", flops, law, "--", flops[-1], law[-1], "*")
+    axes.set(xlabel="training FLOPs", ylabel="validation bits per byte")
+    axes.legend(["runs", f"power law, exponent {exponent:.3f}", "prediction"])
     figure.savefig(plot, dpi=110)
-    text = (
-        f"The fitted law is bits per byte = {np.exp(log_factor):.4g} × FLOPs^{exponent:.4f}. For model.size="
-        f"{following['size']}, it predicts {law[-1]:.4f}. A power law has no floor, so it is too hopeful further out."
-    )
-    if rungs[-1]["epochs"] * following["tokens"] > rungs[-1]["tokens"]:
-        text += " The prediction assumes fresh text, and this corpus has too little for that size."
-    return f"{markdown_table(rows)}\n\n{text}"
+    return [
+        markdown_table(rows),
+        f"The fit is bits per byte = {np.exp(log_factor):.4g} × FLOPs^{exponent:.4f}. For model.size={following} "
+        f"and {flops[-1]:.2e} FLOPs of fresh text, it predicts {law[-1]:.4f}. Further out, a power law is too hopeful.",
+    ]
 
 
-def _next_rung(rungs: Sequence[Rung], config: Config) -> Rung:
-    """Work out the size after the last. Its stages are taken to save the same share of FLOPs as the last one's."""
-    last = rungs[-1]
-    size = round(last["size"] ** 2 / rungs[-2]["size"])
-    shapes: list[ModelConfig] = [shape_for(each, last["vocab_size"], config.model) for each in (last["size"], size)]
-    models = [build_skeleton(shape, last["vocab_size"]) for shape in shapes]
-    before, costs = (count_costs(model, config.model.seq_len) for model in models)
-    tokens = round((config.training.tokens_per_parameter or 0) * count_size(models[1]))
-    flops = tokens * last["flops_per_token"] * costs.flops_per_token / before.flops_per_token
-    return dict(zip(COLUMNS, (size, costs.parameters, costs.layers, costs.width, tokens, flops), strict=True))
-
-
-def _obstacle(rungs: Sequence[Rung]) -> str | None:
-    for rung in rungs:
-        if rung["epochs"] > 1:
-            return f"the size {rung['size']:,} repeats data. Use more text, or lower training.tokens_per_parameter."
-    for smaller, larger in pairwise(rungs):
-        if larger["bits_per_byte"] >= smaller["bits_per_byte"]:
-            return f"the loss does not fall up to the size {larger['size']:,}. Use more seeds, or --tune optimizer.lr."
-    return None
-
-
-def _cells(rung: Rung) -> list[str]:
-    return [format(rung[name], form) for name, form in COLUMNS.items()]
+def _growth(outcome: Outcome, size: int, following: int) -> float:
+    """Work out how many times the FLOPs of this run the one of the following size would take."""
+    config = outcome.runs.configs[0]
+    vocab_size = read_json(RunFolder(config.run_dir).checkpoint_paths()[-1] / "manifest.json")["vocab_size"]
+    models = [build_skeleton(shape_for(each, vocab_size, config.model), vocab_size) for each in (size, following)]
+    before, after = (count_size(model) * count_costs(model, config.model.seq_len).flops_per_token for model in models)
+    return after / before

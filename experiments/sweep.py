@@ -1,19 +1,17 @@
 """A sweep from start to end: check the arms, tune them, train them and the baseline's other lengths, and report."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
-from statistics import mean
+from itertools import product
 
-from config import Config, RunError, UserError, get_config, given_settings, notice
-from experiments.arms import Arm, Variant, baseline_of, check_arms, parse_arm, parse_variants
+from config import Config, RunError, UserError, get_config, notice
+from experiments.arms import Arm, Variant, baseline_of, key_of, parse_arm, parse_variants
 from experiments.jobs import share_machine
 from experiments.multiplier import lengths_around
 from experiments.report import write_report
-from experiments.revisions import arms_against
-from experiments.runs import Runner, identify_inputs
-from experiments.verdict import Outcome, figures, stored_settings
-from training.provenance import code_hash
+from experiments.revisions import freeze, freeze_revision, working_tree
+from experiments.runs import Runner
+from experiments.verdict import Outcome
 
 TUNING_OFFSET = 1000  # from the seeds that judge to those that choose
 
@@ -33,18 +31,18 @@ def sweep(
 ) -> str:
     """Run a sweep, and return its report. The arguments are the flags of sweep.py, and the same call resumes."""
     runner = Runner(config, share_machine(jobs, config.runtime.device), rerun)
-    choices = parse_variants(tune, "--tune")
-    variants = parse_variants(varied)
+    choices = parse_variants(tune)
     named = [parse_arm(each) if isinstance(each, str) else each for each in arms]
     named = named or [Arm("" if varied and not against else "working")]
-    compared = _grid([Arm(against), *named] if against else named, variants)
-    valid = _check(runner, compared, choices, verdict)
     if against:
-        settings = [given_settings(get_config(runner.base, arm.overrides)) for arm in valid if arm.label == against]
-        compared = _grid(arms_against(against, named, runner.root, settings), variants)
-
+        baseline = Arm(against, code=freeze_revision(against, runner.root, runner.base))
+        code = freeze(*working_tree(), runner.root)
+        named = [baseline, *(replace(arm, code=code) for arm in named)]
+    compared = [replace(arm, varied=variant) for arm in named for variant in parse_variants(varied)]
+    _check(runner, compared, choices, verdict)
     count = len(compared) * (seeds + (len(choices) * tune_seeds if tune else 0))
     notice(f"The arms need {count} runs, {len(runner.slots)} at a time. Those that have finished are not repeated.")
+
     outcomes = [Outcome(arm, baseline_of(arm, compared).name) for arm in compared]
     if tune:
         first = max(TUNING_OFFSET, seeds)
@@ -54,47 +52,28 @@ def sweep(
         tuned[arm].runs = runs
     finished = [each for each in outcomes if each.runs.results]
     if not finished:
-        failures = dict.fromkeys(failure for each in outcomes for failure in each.failures)
-        raise RunError("\n".join(("Every run failed.", *failures)))
-    for baseline in finished if verdict else []:
-        judged = [each for each in finished if each.baseline == baseline.arm.name and each is not baseline]
-        if judged:
-            _train_lengths(runner, baseline, judged, lengths, seeds)
-    today = code_hash()
-    from_other_code = [title for title, code in runner.codes.items() if code != today]
-    return write_report(outcomes, runner, verdict, from_other_code)
+        raise RunError("\n".join(["Every run failed.", *(failure for each in outcomes for failure in each.failures)]))
+    for outcome in finished:
+        judged = [each for each in finished if each.baseline == outcome.arm.name and each is not outcome]
+        if verdict and judged:
+            _train_lengths(runner, outcome, judged, lengths, seeds)
+    return write_report(outcomes, runner.root, verdict)
 
 
-def _grid(arms: Sequence[Arm], variants: Sequence[Variant]) -> list[Arm]:
-    return [replace(arm, varied=variant) for arm in arms for variant in variants]
-
-
-def _check(runner: Runner, arms: Sequence[Arm], choices: Sequence[Variant], verdict: bool) -> list[Arm]:
-    """Refuse what cannot be compared, before anything trains. Returns the arms whose settings are valid."""
-    check_arms(arms, choices, runner.base)
-    if verdict and len(arms) < 2:
-        raise UserError("--verdict needs a baseline and a change. Use --against, or --arm twice, or --vary.")
-    configs = {}
-    for arm in (arm.adding(*choice) for arm in arms for choice in choices):
-        with suppress(UserError):  # it fails alone, and the report says why
-            configs[arm] = runner.config(arm)
-    if verdict and any(c.training.max_minutes or c.training.resume_from or c.grpo for c in configs.values()):
-        raise UserError(
-            "--verdict compares whole runs of fixed lengths, so it cannot take training.max_minutes, grpo or "
-            "training.resume_from. Give the length in steps or tokens, and start from training.init_from if need be."
-        )
-    texts: dict[str, str] = {}
-    for arm, config in configs.items():
-        with suppress(UserError):
-            inputs = identify_inputs(config)
-            runner.shared_data = runner.shared_data or inputs["train"]
-            texts.setdefault(f"{inputs['validation']} {bool(config.grpo)}", " ".join((arm.name, *arm.added)))
-    if len(texts) > 1:
-        raise UserError(
-            f"{' and '.join(list(texts.values())[:2])} would be scored on different text, or only one by rewards, so "
-            "they cannot be compared. Name one data.validation for all variants."
-        )
-    return list(configs)
+def _check(runner: Runner, arms: Sequence[Arm], choices: Sequence[Variant], verdict: bool) -> None:
+    """Refuse what cannot be compared, before anything trains."""
+    if len({arm.name for arm in arms}) < max(len(arms), 2 if verdict else 1):
+        raise UserError("Each arm needs a name of its own, and --verdict needs a baseline and a change.")
+    for arm, choice in product(arms, choices):
+        keys = ["run_dir", *map(key_of, arm.overrides + choice)]
+        if len(set(keys)) < len(keys):
+            raise UserError(f"{arm.name} would get {max(keys, key=keys.count)} twice. Keep one.")
+        config = get_config(runner.base, arm.overrides + choice)
+        if verdict and (config.training.max_minutes or config.training.resume_from or config.grpo):
+            raise UserError("--verdict needs whole runs of fixed lengths, without max_minutes, resume_from or grpo.")
+        validation = runner.identify(arm.adding(*choice))["validation"]
+        if validation != next(iter(runner.inputs.values()))["validation"]:
+            raise UserError(f"{arm.name} would be scored on different text. Name one data.validation for all arms.")
 
 
 def _tune(runner: Runner, outcomes: Sequence[Outcome], choices: Sequence[Variant], offsets: range) -> None:
@@ -102,22 +81,20 @@ def _tune(runner: Runner, outcomes: Sequence[Outcome], choices: Sequence[Variant
     runs = runner.train([each.arm.adding(*choice) for each in outcomes for choice in choices], offsets)
     for outcome in outcomes:
         outcome.tuning = {choice: runs[outcome.arm.adding(*choice)] for choice in choices}
-        whole = {choice: each for choice, each in outcome.tuning.items() if not each.failures}
-        losses = {choice: mean(each.scores) * (-1 if each.results[0].rewards else 1) for choice, each in whole.items()}
+        whole = {choice: each.figures() for choice, each in outcome.tuning.items() if not each.failures}
+        losses = {
+            choice: -each["reward"] if "reward" in each else each["bits_per_byte"] for choice, each in whole.items()
+        }
         outcome.choice = min(losses, key=losses.__getitem__, default=())
 
 
-def _train_lengths(
-    runner: Runner, baseline: Outcome, judged: Sequence[Outcome], factors: Sequence[float], seeds: int
-) -> None:
-    """Train the baseline at other lengths, which by default reach past the FLOPs of every arm that it judges."""
-    own = figures(baseline.runs)
-    factors = factors or lengths_around([figures(each.runs)["flops"] / own["flops"] for each in judged])
+def _train_lengths(runner: Runner, base: Outcome, judged: list[Outcome], factors: Sequence[float], seeds: int) -> None:
+    """Train a baseline at other lengths, which by default reach past the FLOPs of every arm that it judges."""
+    own = base.runs.figures()
+    factors = factors or lengths_around([each.runs.figures()["flops"] / own["flops"] for each in judged])
     lengths = sorted({max(1, round(factor * own["steps"])) for factor in factors} - {own["steps"]})
-    arm = baseline.arm.adding(*baseline.choice)
-    if runner.config(arm).model.size:  # which would pick another batch for another length
-        arm = arm.adding(f"training.batch_size={stored_settings(baseline)['training']['batch_size']}")
-    minutes = seeds * sum(lengths) * own["step_seconds"] / len(runner.slots) / 60
-    notice(f"The other lengths of {arm.name} need {seeds * len(lengths)} runs, and train for {minutes:.1f} minutes.")
+    arm = base.arm.adding(*base.choice)
+    if base.runs.configs[0].model.size:  # which would pick another batch for another length
+        arm = arm.adding(f"training.batch_size={base.stored_settings()['training.batch_size']}")
     runs = runner.train([arm.adding(f"training.max_steps={steps}") for steps in lengths], range(seeds))
-    baseline.lengths = dict(zip(lengths, runs.values(), strict=True))
+    base.lengths = list(runs.values())

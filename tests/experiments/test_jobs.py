@@ -99,11 +99,11 @@ def test_against_compares_frozen_code_and_leaves_git_alone(fork, configure, monk
     os.utime(fork / "train.py", (1, 1))  # which tempts git to refresh its index
     index = (fork / ".git/index").read_bytes()
 
-    def run_job(*arguments):
+    def run_job(*arguments, real=jobs.run_job):
         (fork / "training/idea.py").write_text("raise SystemExit('an edit in the middle of the sweep')")
-        jobs.run_job(*arguments)
+        real(*arguments)
 
-    monkeypatch.setattr("experiments.runs.run_job", run_job)
+    monkeypatch.setattr("experiments.jobs.run_job", run_job)
     config = configure("fork/out", training__max_steps=4)
     sweep(config, seeds=1, against="HEAD")
     arms = json.loads(Path(config.run_dir, "results.json").read_text())["arms"]
@@ -131,4 +131,4 @@ def test_against_refuses_what_it_cannot_compare(fork, configure, tmp_path):
     (fork / ".git").rename(fork / "moved")
     with pytest.raises(UserError, match="no git checkout"):
         sweep(configure(), against="HEAD")
-    assert not (tmp_path / "run").exists()
+    assert not list(tmp_path.glob("run/*/seed-*"))

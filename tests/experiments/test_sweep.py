@@ -1,6 +1,7 @@
 import csv
 import json
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -9,11 +10,12 @@ from matplotlib.image import imread
 from scipy.stats import ttest_ind
 
 from config import ModelConfig, RunError, UserError, get_config
-from experiments.arms import Arm, baseline_of, edges, parse_arm, parse_variants
+from experiments.arms import Arm, baseline_of, parse_arm, parse_variants
 from experiments.child import construct_and_record
+from experiments.jobs import Result
 from experiments.report import plot_curves
-from experiments.runs import Result, Runs
-from experiments.scaling import COLUMNS, report_ladder
+from experiments.runs import Runs
+from experiments.scaling import report_ladders
 from experiments.sweep import sweep
 from experiments.verdict import Outcome, compare, judge, warnings_about
 from interop import load_model
@@ -32,7 +34,7 @@ def started(monkeypatch):
         except UserError as error:
             raise RunError(error) from None
 
-    monkeypatch.setattr("experiments.runs.run_job", run_job)
+    monkeypatch.setattr("experiments.jobs.run_job", run_job)
     monkeypatch.setattr(Trainer, "__init__", construct_and_record)
     return folders
 
@@ -52,7 +54,7 @@ def score(config):
 def test_a_sweep_resumes_and_goes_on_past_a_failure(configure, capsys, started, monkeypatch):
     config = configure(training__max_steps=4)
     with monkeypatch.context() as patch, pytest.raises(RunError, match="Every run failed"):
-        patch.setattr("experiments.runs.run_job", lambda file, *_: Trainer(get_config(file), stop_at=2).fit())
+        patch.setattr("experiments.jobs.run_job", lambda file, *_: Trainer(get_config(file), stop_at=2).fit())
         sweep(config, ["model.kv_head=1"], 1)
     table = sweep(config, ["model.kv_head=1,3,4"], 2)
     rows, errors = cells(table.split("\n\n")[0]), capsys.readouterr().err
@@ -99,14 +101,14 @@ def test_a_run_is_never_reused_once_what_it_depends_on_has_changed(configure, st
     assert series(configure(kept), "validation/loss") == before
 
 
-def test_the_folder_of_a_released_sweep_goes_on(configure, started, tmp_path):
-    config = configure(training__max_steps=2)
-    Trainer(configure("run/a/seed-23", training__max_steps=2), stop_at=1).fit()
-    assert "other code than today's. To train them again, add --rerun:\n\n- a, seed 23" in sweep(config, [], 1, arms=["a"])
-    assert started == [tmp_path / "run/a/seed-23"] and saved_steps(configure(started[0])) == [1, 2]
-    assert "other code" not in sweep(config, [], 1, arms=["a", "b"])  # a new arm never stands beside it
-    assert "other code" not in sweep(config, [], 1, rerun=True, arms=["a"]) and len(started) == 3
-    assert saved_steps(configure("run/superseded/1/a/seed-23")) == [1, 2]
+def test_a_change_in_the_course_of_a_sweep_stops_it(configure, monkeypatch):
+    def train_and_edit(settings, *_):
+        train_model(get_config(settings))
+        monkeypatch.setattr(provenance, "NOT_TRAINING_CODE", ("model", "tests"))
+
+    monkeypatch.setattr("experiments.jobs.run_job", train_and_edit)
+    with pytest.raises(UserError, match="changed during the sweep"):
+        sweep(configure(training__max_steps=1), arms=["a", "b"], seeds=1)
 
 
 def test_a_sweep_over_grpo_gives_a_table_of_rewards(configure, trained_run, tmp_path, monkeypatch):
@@ -169,7 +171,7 @@ def test_a_verdict_with_tuning(configure, started, capsys):
     matrices = sum(each.numel() for name, each in model.named_parameters() if each.ndim == 2 and "embed" not in name)
     assert twice["tokens"] == 12 * 4 * 32
     assert twice["flops"] == pytest.approx(twice["tokens"] * (6 * matrices + 12 * 2 * 32 * 32), rel=0.05)
-    costs = [f"{twice['flops_per_token']:,}", f"{twice['step_seconds']:.3g}"]
+    costs = [f"{twice['flops_per_token']:,.0f}", f"{twice['step_seconds']:.3g}"]
     assert cells(report.split("\n\n")[0])[1][5:7] == costs and "FLOPs a token | seconds a step" in report
     rows = list(csv.DictReader(Path(config.run_dir, "results.csv").read_text().splitlines()))
     assert [row["arm"] for row in rows] == ["base", "twice", "broken"]
@@ -185,25 +187,24 @@ def test_a_verdict_counts_each_stage_as_it_is(configure):
     assert short["flops"] == pytest.approx(series(configure(short["run_dirs"][0]), "train/flops")[-1][1])
 
 
-def made_up(name, scores, tokens=100, failures=(), epochs=0.5, seconds=(1.0, 1.0, 1.0)):
-    results = [Result([tokens], [time], [each], epochs, flops_per_token=6) for each, time in zip(scores, seconds)]  # noqa: B905
-    return Outcome(Arm(name), "base", Runs(results, list(failures)))
+def made_up(name, scores, tokens=100, failures=(), epochs=0.5, config=None):
+    final = {"parameters": 1, "tokens": tokens, "flops": 6 * tokens, "step_seconds": 1.0, "epochs": epochs}
+    results = [Result([tokens], [1.0], [each], final | {"bits_per_byte": each}) for each in scores]
+    return Outcome(Arm(name), "base", Runs(results, [config] if config else [], list(failures)))
 
 
 def test_no_verdict_rests_on_a_rising_loss_or_on_the_seeds_that_survived():
     base, arm = made_up("base", [2.0, 2.01, 2.03]), made_up("arm", [1.9, 1.92, 1.93])
-    base.lengths = {1: made_up("", [2.3, 2.32, 2.31], 50).runs, 4: made_up("", [2.1, 2.2, 2.1], 200).runs}
+    base.lengths = [made_up("", [2.3, 2.32, 2.31], 50).runs, made_up("", [2.1, 2.2, 2.1], 200).runs]
     found = judge(arm, base, 1)["compute_multiplier"]
     assert (found["value"], found["low"], found["high"]) == (None, 1, None)
-    assert "does not fall" in "".join(warnings_about(base, base, True))
-    base.lengths = {4: base.lengths[4]}
+    assert "does not fall" in "".join(warnings_about(base, base))
+    base.lengths = base.lengths[1:]
     assert "no verdict" in judge(arm, base, 1)["verdict"]
-    base.lengths = {4: made_up("", [1.8, 1.82, 1.81], 200, epochs=1.5).runs}
+    base.lengths = [made_up("", [1.8, 1.82, 1.81], 200, epochs=1.5).runs]
     assert 1 < judge(arm, base, 1)["compute_multiplier"]["value"] < 2
-    assert "repeats data" in "".join(warnings_about(base, base, True))
-    assert not list(warnings_about(arm, base, True))
-    arm = made_up("arm", [1.9, 1.92, 1.93], seconds=(1, 1.5, 2))
-    assert "varied by a factor of 2.0" in "".join(warnings_about(arm, base, True))
+    assert "repeats data" in "".join(warnings_about(base, base))
+    assert not list(warnings_about(arm, base))
     assert "no verdict" in judge(made_up("arm", [1.9, 1.92], failures=["diverged"]), base, 1)["verdict"]
 
 
@@ -213,7 +214,7 @@ def test_no_verdict_rests_on_a_rising_loss_or_on_the_seeds_that_survived():
         ({"arms": ["base", "wide model.dff=8"]}, "unknown key model.dff"),
         ({"varied": ["model.kvhead=1,2"]}, "unknown key model.kvhead"),
         ({"arms": ["base"], "tune": ["optimizer.rate=1,2"]}, "unknown key optimizer.rate"),
-        ({"arms": ["a", "a model.d_ff=8"]}, "Two arms are called a"),
+        ({"arms": ["a", "a model.d_ff=8"]}, "a name of its own"),
         ({"arms": ["model.d_ff=8"]}, "one-word name"),
         ({"arms": ["a lr=0.1"], "tune": ["optimizer.lr=1,2"]}, "optimizer.lr twice"),
         ({"arms": ["a"], "verdict": True}, "needs a baseline and a change"),
@@ -234,11 +235,13 @@ def test_arms_and_their_baselines():
     rates = [Arm(varied=each) for each in parse_variants(["optimizer.lr=0.1,0.2"])]
     assert baseline_of(rates[1], rates) == rates[0]
     choices = parse_variants(["lr=0.2,0.1,0.4", "name=a,b"])
-    assert [edges(choice, choices) for choice in choices[::2]] == [[], ["lr=0.1"], ["lr=0.4"]]
+    tuned = [Outcome(Arm("a"), "a", tuning=dict.fromkeys(choices), choice=choice) for choice in choices[::2]]
+    edges = [[warning.split()[4] for warning in warnings_about(each, each)] for each in tuned]
+    assert edges == [[], ["lr=0.1,"], ["lr=0.4,"]]
 
 
 def test_long_names_leave_room_for_the_curves(tmp_path):
-    runs = [Result([0, 1], [0.0, 1.0], [3.0, 2.0 + seed]) for seed in (0, 1)]
+    runs = [Result([0, 1], [0.0, 1.0], [3.0, 2.0 + seed], {}) for seed in (0, 1)]
     plot_curves({"a.b=c " * 60: runs}, "bits_per_byte", tmp_path / "curves.png")
     red, _, blue, _ = imread(tmp_path / "curves.png").T
     is_band = (blue - red > 0.1) & (red > 0.7)  # pale blue
@@ -252,28 +255,22 @@ def test_a_ladder_with_a_second_axis_predicts_the_next_size_for_each(configure):
     sections = report.split("\n\n")
     assert "| model.d_model " in sections[1]
     for norm in ("true", "false"):
-        rungs = cells(sections[sections.index(f"The ladder of model.qk_norm={norm}:") + 1])
-        assert [rung[0] for rung in rungs] == ["20,000", "40,000", "80,000"]
-        assert [rung[6] for rung in rungs] == [
-            rungs[0][7],
-            rungs[1][7],
-            "not run",
-        ]  # a law through two points meets both
+        table, law = sections[sections.index(f"The ladder of model.qk_norm={norm}:") + 1 :][:2]
         arms = [arms_of(config)[f"model.size={size} model.qk_norm={norm}"] for size in ("20K", "40K")]
-        runs = [configure(arm["run_dirs"][0]) for arm in arms]
-        assert [rung[6] for rung in rungs[:2]] == [f"{score(run):.4f}" for run in runs]
-        (flops_1, flops_2, flops_3), (first, second, third) = ([float(rung[at]) for rung in rungs] for at in (5, 7))
-        exponent = math.log(second / first) / math.log(flops_2 / flops_1)
-        assert third == pytest.approx(second * (flops_3 / flops_2) ** exponent, rel=0.005)
+        first, second = (score(configure(arm["run_dirs"][0])) for arm in arms)
+        assert [(row[0], row[4]) for row in cells(table)] == [("20,000", f"{first:.4f}"), ("40,000", f"{second:.4f}")]
+        flops, third = map(float, re.search(r"size=80000 and (\S+) FLOPs.*predicts (\S+)\.", law).groups())
+        exponent = math.log(second / first) / math.log(arms[1]["flops"] / arms[0]["flops"])
+        assert third == pytest.approx(second * (flops / arms[1]["flops"]) ** exponent, rel=0.005)
+        assert flops / arms[1]["flops"] == pytest.approx(4, rel=0.25)  # twice the size, and twice the tokens
         assert Path(config.run_dir, f"scaling-model.qk_norm={norm}.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("last, epochs, cause", [(1.8, 1.2, "repeats data"), (1.95, 0.5, "does not fall")])
-def test_a_ladder_that_repeats_data_or_rises_predicts_nothing(tmp_path, last, epochs, cause):
-    rungs = [
-        dict.fromkeys(COLUMNS, size) | {"bits_per_byte": bits, "epochs": epochs * size / 40_000}
-        for size, bits in ((10_000, 2.2), (20_000, 1.9), (40_000, last))
-    ]
-    report = report_ladder(rungs, tmp_path / "scaling.png")
-    assert cause in report and "predicts" not in report and "80,000" not in report
-    assert not (tmp_path / "scaling.png").exists()
+def test_a_ladder_that_repeats_data_or_rises_predicts_nothing(configure, tmp_path, last, epochs, cause):
+    outcomes = []
+    for size, bits in ((10_000, 2.2), (20_000, 1.9), (40_000, last)):
+        config = configure(model__size=size, training__tokens_per_parameter=1)
+        outcomes.append(made_up("", [bits], size, epochs=epochs * size / 40_000, config=config))
+    report = "".join(report_ladders(outcomes, tmp_path))
+    assert cause in report and "predicts" not in report and not (tmp_path / "scaling.png").exists()

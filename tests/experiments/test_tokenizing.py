@@ -5,11 +5,11 @@ from itertools import count
 import numpy as np
 import pytest
 import tokenizers
+from data.text import shuffling
 from fixtures import prose, write_jsonl
 
 from config import UserError
 from data import Tally, open_corpus, open_splits
-from data.text import shuffling
 from experiments import tokenizing
 from experiments.preparation import prepare
 from experiments.tokenizing import tokenize
