@@ -79,12 +79,19 @@ class Runner:
 
     def train(self, arms: Sequence[Arm], offsets: range) -> dict[Arm, Runs]:
         """Train each arm with the seeds that lie this far after its first. A failure is noted, and the others go on."""
+        runs = {arm: Runs() for arm in arms}
+        for arm in arms:
+            try:
+                get_config(self.base, arm.overrides)
+            except UserError as error:
+                runs[arm].failures = [f"{arm.name}: {error}"] * len(offsets)
+        valid = [arm for arm in arms if not runs[arm].failures]
         signals = StopSignals()
         started = []
         running: dict[Future[Result], Slot] = {}
         free = list(self.slots)
         with signals.listening(), ThreadPoolExecutor(len(free)) as pool:
-            for offset, arm in product(offsets, arms):  # in this order, a slow hour hits all arms alike
+            for offset, arm in product(offsets, valid):  # in this order, a slow hour hits all arms alike
                 if not free:
                     free = [running.pop(done) for done in wait(running, return_when=FIRST_COMPLETED).done]
                 if signals.heard:
@@ -99,7 +106,6 @@ class Runner:
         if signals.heard:
             notice("The same command resumes the sweep.")
             raise KeyboardInterrupt
-        runs = {arm: Runs() for arm in arms}
         for arm, config, future in started:
             try:
                 runs[arm].results.append(future.result())

@@ -31,7 +31,7 @@ class Outcome:
     @property
     def failures(self) -> list[str]:
         """The failures of all its runs."""
-        return [each for runs in (*self.tuning.values(), self.runs, *self.lengths) for each in runs.failures]
+        return sorted({each for runs in (*self.tuning.values(), self.runs, *self.lengths) for each in runs.failures})
 
     def stored_settings(self) -> dict[str, Any]:
         """Read the settings that it really had. They are not validated, since another revision may have other keys."""

@@ -28,6 +28,8 @@ FORMULAS = {  # those that torch lacks, from the shapes of the arguments
     aten._grouped_mm: lambda left, right, *_, **__: 2 * left.numel() * right[-1],
 }
 MOST_PARAMETERS = 2e11  # beyond this, not even one layer would fit into memory
+LONGEST = 8192  # tokens. Beyond this, what a token costs is taken to grow in a straight line.
+GROWING = ("flops_per_token", "eager_bytes", "compiled_bytes")
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,11 @@ def count_costs(
     softmax_sample: int | None = None,
 ) -> Costs:
     """Count a training pass over one sequence, loss included. The model may be on the meta device."""
+    if seq_len > LONGEST:
+        half, whole = (count_costs(model, each, dtype, settings, softmax_sample) for each in (LONGEST // 2, LONGEST))
+        growth = {name: getattr(whole, name) - getattr(half, name) for name in GROWING}
+        steps = (seq_len - LONGEST) / (LONGEST // 2)
+        return replace(whole, **{name: getattr(whole, name) + round(max(growth[name], 0) * steps) for name in GROWING})
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     layers = max(lists, key=count_parameters, default=nn.ModuleList([model]))
     matrices = sum(parameter.numel() for parameter in layers.parameters() if parameter.ndim == 2)

@@ -69,6 +69,11 @@ def test_a_large_routed_model_is_counted_at_its_whole_context(monkeypatch):
     assert routed - dense == 6 * 768 * (4 + 2 * 768 - 3 * 2048)
 
 
+def test_a_very_long_context_is_counted_without_running_it():
+    model = lively_model()
+    assert count_costs(model, 10**9).flops_per_token - count_costs(model, 32).flops_per_token == 768 * (10**9 - 32)
+
+
 def test_activations_are_what_a_real_pass_keeps():
     model, saved = lively_model(seq_len=640, d_model=96).train(), {}
     weights = {parameter.data_ptr() for parameter in model.parameters()}
