@@ -12,19 +12,15 @@ def main() -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("--format", choices=("transformers", "gguf", "peft"), default="transformers")
     parser.add_argument("--out", required=True, metavar="PATH", help="a new folder, or for GGUF a new file")
-    parser.add_argument(
-        "--dtype",
-        choices=("fp32", "fp16", "bf16", "q8_0"),
-        default="fp32",
-        help="the type of the stored weights; q8_0 is for GGUF (default: %(default)s)",
-    )
+    parser.add_argument("--dtype", choices=("fp32", "fp16", "bf16", "q8_0"), default="fp32", help="q8_0 is for GGUF")
     add_allow_changed_model(parser)
     arguments = parser.parse_args()
 
     from interop import export_model
 
-    out = export_model(arguments.model, arguments.format, arguments.out, arguments.allow_changed_model, arguments.dtype)
-    print(out)
+    print(
+        export_model(arguments.model, arguments.format, arguments.out, arguments.allow_changed_model, arguments.dtype)
+    )
 
 
 if __name__ == "__main__":

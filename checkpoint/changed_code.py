@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from checkpoint.probe import custom_class, fill_with_noise, probe_logits, probe_loss
 from checkpoint.stored_model import ModelArgument, StoredModel
+from checkpoint.tensors import check_shapes
 from config import ModelConfig, TrainingConfig, UserError
 from model import build_model
 
@@ -56,7 +57,8 @@ def check_code(model: nn.Module, stored: StoredModel, how_to_insist: str) -> boo
     Returns whether the tensors must be exactly the stored ones, which is so where there are no logits to compare.
     """
     shapes = stored.tensor_shapes()
-    new = {name for name, tensor in model.state_dict().items() if shapes.get(name) != tensor.shape}
+    wanted = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    new = {name for name in wanted if shapes.get(name) != wanted[name]}
     origin = "the code that trained it"
     if stored.custom_model:
         origin += f", whose {stored.custom_model} was not part of model/"
@@ -72,14 +74,14 @@ def check_code(model: nn.Module, stored: StoredModel, how_to_insist: str) -> boo
     else:  # an imported model, or format 1
         origin = "the stock architecture"
         difference = difference_from_stock(stored.shape, are_additions_trained=False)
+        if difference <= TOLERANCE:
+            check_shapes(stored.name, shapes, {name: wanted.get(name, ()) for name in stock_names(stored.shape)})
     if difference <= TOLERANCE:
         return False
-    amount = f", by {difference:.1%} of the largest logit on a fixed input" if math.isfinite(difference) else ""
     absent = f" The tensor {min(new)} is absent from the stored model." if new else ""
     raise UserError(
-        f"{stored.name} was made for another model: today's model code differs from {origin}{amount}.{absent} "
-        "Restore that code (a run's provenance.jsonl has its commit and diff), or put your change behind a model "
-        f"setting that is off by default. To load the weights anyway, use {how_to_insist}."
+        f"{stored.name} was made for another model: today's model code differs from {origin}.{absent} Restore that "
+        f"code, or put your change behind a setting that is off by default. To load it anyway, use {how_to_insist}."
     )
 
 

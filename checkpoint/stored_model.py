@@ -82,10 +82,11 @@ class StoredModel:
         from checkpoint.changed_code import check_code
         from model.self_check import cache_is_exact
 
+        strict = not allow_changed_model
         with torch.random.fork_rng(devices=[]):
             model: Any = self.construct(self.shape)
-            strict = not allow_changed_model and check_code(model, self, "--allow-changed-model")
             if getattr(model, "needs_probe", True):
+                strict = strict and check_code(model, self, "--allow-changed-model")
                 model.cache_is_exact = cache_is_exact(model)
         self.load_into(model.to(device), strict)
         model.tokenizer = self.tokenizer

@@ -9,12 +9,11 @@ from torch.nn.utils.parametrize import register_parametrization
 
 from config import LoraConfig, UserError, import_extra
 from interop.adapters import is_transposed, read_adapters
+from interop.to_transformers import VISIBLE_MARKERS
 from interop.transformers_model import TransformersModel
 from launch import Plan
 from model import GPT
 from tokenizer import Tokenizer
-
-MARKERS = ("<search_start>", "<search_end>", "<think>", "</think>")
 
 
 def add_adapters(model: Any, plan: Plan) -> None:
@@ -82,7 +81,9 @@ def _target_layers(model: nn.Module, settings: LoraConfig) -> list[nn.Module]:
 def _chat_token_ids(tokenizer: Tokenizer) -> list[int]:
     """Plain text never has the template's tokens, so pretraining may only have taught a model to avoid them."""
     template = tokenizer.conventions.chat_template
-    return sorted(index for token, index in tokenizer.special_ids.items() if token in template or token in MARKERS)
+    return sorted(
+        index for token, index in tokenizer.special_ids.items() if token in template or token in VISIBLE_MARKERS
+    )
 
 
 class TokenRows(nn.Module):

@@ -2,5 +2,3 @@
 
 from interop.exporting import export_model, save_model
 from interop.loading import load_model, open_model
-
-__all__ = ["export_model", "load_model", "open_model", "save_model"]

@@ -1,7 +1,6 @@
 """Exports during a run, and the check at its start that they will be possible."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from torch import nn
 
@@ -14,10 +13,7 @@ from interop.to_transformers import stock_config
 from interop.transformers_model import TransformersModel
 from model import GPT
 from tokenizer import Tokenizer
-from training.callbacks import Callback
-
-if TYPE_CHECKING:
-    from training import Trainer
+from training import Callback, Trainer
 
 
 def check_exports(training: TrainingConfig, model: nn.Module, tokenizer: Tokenizer | None = None) -> None:
@@ -26,21 +22,21 @@ def check_exports(training: TrainingConfig, model: nn.Module, tokenizer: Tokeniz
     name = None if isinstance(model, TransformersModel) else custom_class(model)
     if formats and name and not training.allow_changed_model:
         raise UserError(f"training.export_milestones cannot export {name}, which is not part of model/. Move it there.")
-    try:
-        if "gguf" in formats:
+    if "gguf" in formats:
+        try:
             check_gguf(model)
-        if "gguf" in formats and tokenizer:
-            split_name(tokenizer)
-        if "transformers" in formats and isinstance(model, GPT) and is_stock(model):
-            stock_config(model.config.resolved())  # which refuses a Llama that transformers does not take
-    except UserError as error:
-        raise UserError(f"training.export_milestones: {error}") from None
+            if tokenizer:
+                split_name(tokenizer)
+        except UserError as error:
+            raise UserError(f"training.export_milestones has gguf. {error}") from None
+    if "transformers" in formats and isinstance(model, GPT) and is_stock(model):
+        stock_config(model.config.resolved())  # which refuses a Llama that transformers does not take
 
 
 class MilestoneExports(Callback):
     """Exports every milestone that has no export yet, so that a kill between the two loses nothing."""
 
-    def on_start(self, trainer: "Trainer") -> None:
+    def on_start(self, trainer: Trainer) -> None:
         """Write the exports that are missing."""
         training = trainer.config.training
         for checkpoint in trainer.folder.checkpoints():
@@ -49,7 +45,7 @@ class MilestoneExports(Callback):
                 if "milestone" in checkpoint.manifest["labels"] and not out.exists():
                     export_model(checkpoint.path, format, out, training.allow_changed_model)
 
-    def on_save(self, trainer: "Trainer", path: Path) -> None:
+    def on_save(self, trainer: Trainer, path: Path) -> None:
         """Export the new checkpoint if it is a milestone."""
         with trainer.stopwatch.paused():
             self.on_start(trainer)

@@ -26,7 +26,7 @@ MODULES = {
     "feed_forward_norm": "post_attention_layernorm",
     "feed_forward": "mlp",
 }
-PADDED_TABLES = ("embedding.weight", "head.weight")
+TABLES = {"embedding.weight", "head.weight"}  # whose rows we pad
 
 
 def transformers_name(name: str) -> str:
@@ -47,5 +47,5 @@ def is_stock(model: nn.Module) -> bool:
 def stock_weights(model: GPT) -> dict[str, Tensor]:
     """Return a stock model's tensors under transformers' names, without the rows that pad the vocabulary."""
     weights = model.state_dict()
-    weights |= {name: weights[name][: model.vocab_size] for name in PADDED_TABLES if name in weights}
+    weights |= {name: weights[name][: model.vocab_size] for name in TABLES & weights.keys()}
     return {transformers_name(name): weights[name] for name in sorted(stock_names(model.config))}

@@ -8,7 +8,7 @@ from typing import Any
 from checkpoint.stored_model import StoredModel
 from config import UserError, import_extra
 from interop.names import is_stock, stock_weights
-from interop.tokenizer_files import VISIBLE_MARKERS
+from interop.to_transformers import VISIBLE_MARKERS
 from tokenizer import Tokenizer
 from tokenizer.chat import ChatEncoder
 from tokenizer.learning import QWEN2_PATTERN, SPLIT_PATTERN
@@ -31,7 +31,23 @@ def write_gguf(model: Any, stored: StoredModel, path: Path, dtype: str) -> None:
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
     writer.add_file_type(gguf.LlamaFileType[FILE_TYPES[dtype]])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    _add_settings(writer, stored)
+    writer.add_context_length(stored.trained_context)
+    writer.add_embedding_length(shape.d_model)
+    writer.add_block_count(shape.n_layers)
+    writer.add_feed_forward_length(shape.feed_forward_width)
+    writer.add_head_count(shape.q_head)
+    writer.add_head_count_kv(shape.kv_head)
+    writer.add_key_length(shape.head_width)
+    writer.add_value_length(shape.head_width)
+    writer.add_rope_dimension_count(shape.head_width)
+    writer.add_rope_freq_base(shape.rotary_base)
+    writer.add_layer_norm_rms_eps(shape.norm_eps)
+    writer.add_string("general.sampling.sequence", "penalties;temperature;top_k;top_p")  # our order, and no others
+    writer.add_float32("general.sampling.penalty_repeat", stored.generation.repetition_penalty)
+    writer.add_int32("general.sampling.penalty_last_n", stored.trained_context)
+    writer.add_float32("general.sampling.temp", stored.generation.temperature)
+    writer.add_int32("general.sampling.top_k", stored.generation.top_k or 0)
+    writer.add_float32("general.sampling.top_p", stored.generation.top_p)
     _add_vocabulary(writer, stored, gguf.TokenType)
     names = gguf.get_tensor_name_map(architecture, shape.n_layers)
     for name, weight in stock_weights(model).items():
@@ -56,10 +72,7 @@ def write_gguf(model: Any, stored: StoredModel, path: Path, dtype: str) -> None:
 def check_gguf(model: Any) -> Any:
     """Return the gguf package, and refuse a model that llama.cpp would not compute as we do."""
     if not is_stock(model):
-        raise UserError(
-            "This model is not a stock Qwen3 or Llama in our own decoder, so it cannot go into GGUF. Export it for "
-            "transformers. If it runs through transformers, llama.cpp's own converter may take that export."
-        )
+        raise UserError("This model cannot go into GGUF, since it is not a stock Qwen3 or Llama in our own decoder.")
     return import_extra("gguf", "Exporting to GGUF")
 
 
@@ -71,10 +84,7 @@ def split_name(tokenizer: Tokenizer) -> str:
     # Qwen3's own file has an NFC normalizer, which llama.cpp leaves out for it too.
     is_plain = content["model"]["type"] == "BPE" and content["normalizer"] in (None, {"type": "NFC"})
     if not is_plain or steps not in BUILT_IN_SPLITS:
-        raise UserError(
-            f"This tokenizer's normalizer or pre_tokenizer {steps} cannot go into GGUF, since llama.cpp would split "
-            "text differently. Export it for transformers, and try llama.cpp's own converter."
-        )
+        raise UserError("This tokenizer cannot go into GGUF, since llama.cpp would split text differently.")
     return BUILT_IN_SPLITS[steps]
 
 
@@ -84,27 +94,6 @@ def _describe_split(step: dict[str, Any]) -> str:
     if step.get("type") == "Split" and step["behavior"] == "Isolated":
         return step["pattern"].get("Regex", "")
     return "single digits" if step.get("individual_digits") else str(step.get("type"))
-
-
-def _add_settings(writer: Any, stored: StoredModel) -> None:
-    shape = stored.shape
-    writer.add_context_length(stored.trained_context)
-    writer.add_embedding_length(shape.d_model)
-    writer.add_block_count(shape.n_layers)
-    writer.add_feed_forward_length(shape.feed_forward_width)
-    writer.add_head_count(shape.q_head)
-    writer.add_head_count_kv(shape.kv_head)
-    writer.add_key_length(shape.head_width)
-    writer.add_value_length(shape.head_width)
-    writer.add_rope_dimension_count(shape.head_width)
-    writer.add_rope_freq_base(shape.rotary_base)
-    writer.add_layer_norm_rms_eps(shape.norm_eps)
-    writer.add_string("general.sampling.sequence", "penalties;temperature;top_k;top_p")  # our order, and no others
-    writer.add_float32("general.sampling.penalty_repeat", stored.generation.repetition_penalty)
-    writer.add_int32("general.sampling.penalty_last_n", stored.trained_context)
-    writer.add_float32("general.sampling.temp", stored.generation.temperature)
-    writer.add_int32("general.sampling.top_k", stored.generation.top_k or 0)
-    writer.add_float32("general.sampling.top_p", stored.generation.top_p)
 
 
 def _add_vocabulary(writer: Any, stored: StoredModel, kinds: Any) -> None:

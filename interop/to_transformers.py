@@ -1,10 +1,12 @@
 """Writes a folder that transformers loads. Our own decoder does not need that library, except to check the result."""
 
 import copy
+import json
 import re
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
@@ -16,30 +18,35 @@ from checkpoint.stored_model import StoredModel
 from config import ModelConfig, TrainingConfig, UserError, notice
 from interop.model_card import write_model_card
 from interop.names import SETTINGS, is_stock, stock_weights
-from interop.tokenizer_files import write_json, write_tokenizer
-from interop.transformers_model import TransformersModel, rotary_base
+from interop.transformers_model import TransformersModel
+from tokenizer import Tokenizer
 from tokenizer.chat import ChatEncoder
 
 FLOAT_TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+# Other programs hide special tokens, which would run a thought into its answer. So exports store these as ordinary
+# added tokens. Our own tokenizer marks them as special again when it reads an export.
+VISIBLE_MARKERS = ("<think>", "</think>", "<search_start>", "<search_end>")
 WRAPPER = "modeling_firstlight"
 AUTO_MAP = {"AutoConfig": f"{WRAPPER}.FirstlightConfig", "AutoModelForCausalLM": f"{WRAPPER}.FirstlightForCausalLM"}
 IMPORT = re.compile(r"^([ \t]*from )(?:firstlight\.)?([\w.]+)( import )", re.MULTILINE)
 
 
-def cast(weight: Tensor, dtype: str) -> Tensor:
-    """Return a tensor in one of `FLOAT_TYPES`, unless it holds integers."""
-    return weight.to(FLOAT_TYPES[dtype]) if weight.is_floating_point() else weight
-
-
 def save_weights(weights: dict[str, Tensor], path: Path, dtype: str) -> None:
     """Write a safetensors file in one of `FLOAT_TYPES`."""
-    save_file({name: cast(weight, dtype).contiguous() for name, weight in weights.items()}, path, {"format": "pt"})
+    floats = {name: weight.to(FLOAT_TYPES[dtype]) for name, weight in weights.items() if weight.is_floating_point()}
+    save_file(weights | floats, path, {"format": "pt"})
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    """Write an indented JSON file."""
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
 def write_transformers(model: Any, stored: StoredModel, folder: Path, dtype: str) -> None:
     """Write the weights, the settings, the tokenizer and a model card."""
     for weight in model.state_dict().values():  # rounded as stored, so that the check can be as strict as in fp32
-        weight.copy_(cast(weight, dtype))
+        if weight.is_floating_point():
+            weight.copy_(weight.to(FLOAT_TYPES[dtype]))
     folder.mkdir()
     tokenizer = stored.tokenizer
     stop_ids = sorted(ChatEncoder(tokenizer).stop_ids)
@@ -51,21 +58,29 @@ def write_transformers(model: Any, stored: StoredModel, folder: Path, dtype: str
     if isinstance(model, TransformersModel):
         network = model.network if dtype == "fp32" else copy.deepcopy(model.network).to(FLOAT_TYPES[dtype])
         text = network.config.get_text_config()
-        if rotary_base(text):
+        if model.max_length is None and hasattr(text, "max_position_embeddings"):
             text.max_position_embeddings = max(text.max_position_embeddings, stored.trained_context)
         network.save_pretrained(folder)
-        parameters = network.num_parameters()
     else:
-        parameters = _write_decoder(model, stored, folder, dtype, token_ids)
-    write_json(folder / "generation_config.json", _generation_settings(stored) | token_ids)
+        _write_decoder(model, stored, folder, dtype, token_ids)
+    settings = stored.generation
+    sampling = {"temperature": settings.temperature, "top_k": settings.top_k or 0, "top_p": settings.top_p}
+    generation = {  # without stop strings, which would make `generate` demand a tokenizer argument
+        "do_sample": settings.temperature > 0,
+        **(sampling if settings.temperature > 0 else {}),
+        "repetition_penalty": settings.repetition_penalty,
+        "firstlight_max_tokens": settings.max_new_tokens,  # as `max_new_tokens`, it would cap lm-eval and vLLM
+        "firstlight_is_chat": stored.is_chat,
+    }
+    write_json(folder / "generation_config.json", generation | token_ids)
     write_tokenizer(tokenizer, stored.trained_context, folder)
     has_source = (folder / f"{WRAPPER}.py").exists()
-    write_model_card(stored, parameters, has_source, folder)
+    write_model_card(stored, has_source, folder)
     _check_in_transformers(model, folder, has_source)
 
 
-def _write_decoder(model: Any, stored: StoredModel, folder: Path, dtype: str, token_ids: dict[str, Any]) -> int:
-    """Write our decoder as a Qwen3 or a Llama, or else with its own source. Return the number of weights."""
+def _write_decoder(model: Any, stored: StoredModel, folder: Path, dtype: str, token_ids: dict[str, Any]) -> None:
+    """Write our decoder as a Qwen3 or a Llama, or else with its own source."""
     settings = model.config.resolved()
     if is_stock(model):
         config = stock_config(settings)
@@ -84,13 +99,12 @@ def _write_decoder(model: Any, stored: StoredModel, folder: Path, dtype: str, to
             # With the probe, Firstlight can load the export into its own code, without running the export's.
             "firstlight_probe": record_probe(model, settings.seq_len, model.vocab_size, TrainingConfig()),
         }
-        weights = {name: weight.clone() for name, weight in model.state_dict(prefix="model.").items()}
+        weights = {name: weight.clone().contiguous() for name, weight in model.state_dict(prefix="model.").items()}
     save_weights(weights, folder / "model.safetensors", dtype)
     config["vocab_size"] = model.vocab_size
     config["max_position_embeddings"] = stored.trained_context
     config["dtype"] = str(FLOAT_TYPES[dtype]).removeprefix("torch.")
     write_json(folder / "config.json", config | token_ids)
-    return sum(weight.numel() for weight in weights.values() if weight.is_floating_point())
 
 
 def stock_config(settings: ModelConfig) -> dict[str, Any]:
@@ -129,17 +143,29 @@ def _write_source(folder: Path) -> None:
         (folder / f"{name}.py").write_text(source, encoding="utf-8")
 
 
-def _generation_settings(stored: StoredModel) -> dict[str, Any]:
-    """Leave out the stop strings, which would make `generate` demand a tokenizer argument."""
-    settings = stored.generation
-    sampling = {"temperature": settings.temperature, "top_k": settings.top_k or 0, "top_p": settings.top_p}
-    return {
-        "do_sample": settings.temperature > 0,
-        **(sampling if settings.temperature > 0 else {}),
-        "repetition_penalty": settings.repetition_penalty,
-        "firstlight_max_tokens": settings.max_new_tokens,  # as `max_new_tokens`, it would cap lm-eval and vLLM
-        "firstlight_is_chat": stored.is_chat,
+def write_tokenizer(tokenizer: Tokenizer, context: int, folder: Path) -> None:
+    """Write the tokenizer, its settings and its chat template."""
+    names = tokenizer.conventions
+    content = json.loads(tokenizer.definition) | dict.fromkeys(("padding", "truncation", "post_processor"))
+    for token in content["added_tokens"]:
+        token["special"] = token["special"] and token["content"] not in VISIBLE_MARKERS
+    backend = tokenizers.Tokenizer.from_str(json.dumps(content))
+    if names.prompt_has_bos:
+        bos = names.bos_token
+        processor = tokenizers.processors.TemplateProcessing
+        backend.post_processor = processor([bos, "$A"], [bos, "$A", bos, "$B"], [(bos, tokenizer.bos_id)])
+    (folder / "tokenizer.json").write_text(backend.to_str(pretty=True), encoding="utf-8")
+    (folder / "chat_template.jinja").write_text(names.chat_template, encoding="utf-8")
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": names.bos_token,
+        "eos_token": names.eos_token,
+        "pad_token": names.pad_token,
+        "model_max_length": context,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
     }
+    write_json(folder / "tokenizer_config.json", settings)
 
 
 @torch.no_grad()
@@ -158,8 +184,5 @@ def _check_in_transformers(model: Any, folder: Path, has_source: bool) -> None:
         raise UserError(f"Nothing was exported, because transformers cannot run the result: {error!r}") from error
     difference = relative_difference(logits, model(tokens))
     if difference > TOLERANCE:
-        raise UserError(
-            f"Nothing was exported, because in transformers the logits differ from ours by {difference:.1%}. "
-            "All that the model computes must be in GPT.decode and GPT.project, and be repeatable in evaluation mode."
-        )
+        raise UserError(f"Nothing was exported: in transformers the logits differ from ours by {difference:.1%}.")
     notice("Checked: transformers gives our logits for this export.")

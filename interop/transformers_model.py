@@ -1,33 +1,28 @@
-"""Any causal language model of transformers, as a `LanguageModel`."""
+"""Any causal language model that transformers has built in, as a `LanguageModel` and as a `StoredModel`."""
 
 import copy
 import inspect
 import json
 from collections import defaultdict
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
-from config import ModelConfig, UserError, import_extra
+from checkpoint.stored_model import ModelArgument
+from config import ModelConfig, UserError, import_extra, read_json
+from interop.adapters import AdaptedModel
 from model import LanguageModel
 
 ARCHITECTURE_FILE = "transformers.json"  # in a checkpoint
 ATTENTION_CACHES = {"DynamicLayer", "DynamicSlidingWindowLayer"}
-
-
-def transformers_config(architecture: dict[str, Any]) -> Any:
-    """Turn the content of a `config.json` into the class that transformers has built in for it."""
-    transformers = import_extra("transformers", f"This {architecture['model_type']} model")
-    return transformers.CONFIG_MAPPING[architecture["model_type"]].from_dict(copy.deepcopy(architecture))
-
-
-def rotary_base(theirs: Any) -> float | None:
-    """Return the `rope_theta` in a config of transformers, if the whole model has one."""
-    return (getattr(theirs, "rope_parameters", None) or {}).get("rope_theta")
+# These keys could name code or a kernel to download, a pickle to load, or a path on the author's machine.
+IGNORED_KEYS = ("auto_map", "_implementation", "_implementation_internal", "transformers_weights", "_name_or_path")
 
 
 class TransformersModel(LanguageModel):
@@ -38,44 +33,32 @@ class TransformersModel(LanguageModel):
 
     def __init__(self, config: ModelConfig, architecture: dict[str, Any]) -> None:
         super().__init__()
-        theirs = transformers_config(architecture)
+        transformers = import_extra("transformers", f"This {architecture['model_type']} model")
+        self.architecture = _without_ignored_keys(architecture)
+        theirs = transformers.CONFIG_MAPPING[architecture["model_type"]].from_dict(copy.deepcopy(self.architecture))
         text = theirs.get_text_config()
         self.config = config
-        self.architecture = architecture
         self.vocab_size = text.vocab_size
         self.max_length = getattr(text, "max_position_embeddings", None)
-        if rotary_base(text):
+        if "rope_theta" in (getattr(text, "rope_parameters", None) or {}):
             text.rope_parameters["rope_theta"] = config.rotary_base
             text.max_position_embeddings = max(self.max_length or 0, config.seq_len)
             self.max_length = None
         self._check_length(config.seq_len)
-        from transformers import AutoModelForCausalLM
-
-        self.network = AutoModelForCausalLM.from_config(theirs, dtype=torch.float32, trust_remote_code=False)
+        build = transformers.AutoModelForCausalLM.from_config
+        self.network = build(theirs, dtype=torch.float32, trust_remote_code=False)
         self.has_plain_head = self.network.device.type == "meta" or _has_plain_head(self.network)
         if not config.tie_embeddings:
             self.network.get_output_embeddings().optimizer_role = "head"
         arguments = inspect.signature(self.network.forward).parameters
         self._cache_name = "cache" if "cache" in arguments else "past_key_values"  # renamed during version 5
-        self._recomputed: set[nn.Module] = set()
+        stacks = [each for each in self.modules() if isinstance(each, nn.ModuleList) and len(each) == config.n_layers]
+        self._blocks_not_recomputed = [block for stack in stacks for block in stack]
         self.register_state_dict_post_hook(_drop_tied_tensors)
 
     def checkpoint_files(self) -> dict[str, str]:
         """Store the settings of transformers, so that a checkpoint does not need its base model."""
         return {ARCHITECTURE_FILE: json.dumps(self.architecture, indent=2)}
-
-    @property  # type: ignore[override]
-    def recompute_blocks(self) -> bool:
-        """Whether activation checkpointing is on. transformers' own would be off in evaluation mode, as under GRPO."""
-        return bool(self._recomputed)
-
-    @recompute_blocks.setter
-    def recompute_blocks(self, enabled: bool) -> None:
-        for layers in self.network.modules():
-            if enabled and isinstance(layers, nn.ModuleList) and len(layers) == self.config.n_layers:
-                for layer in set(layers) - self._recomputed:
-                    layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-                    self._recomputed.add(layer)
 
     def decode(self, tokens: Tensor, positions: Tensor | None = None, cache: list[Any] | None = None) -> Tensor:
         """tokens (batch, time) -> (batch, time, width): hidden states, or logits if the head is not a plain product.
@@ -127,6 +110,10 @@ class TransformersModel(LanguageModel):
 
     def _run(self, tokens: Tensor, past: Any = None, use_cache: bool = False) -> tuple[Tensor, Any]:
         self._check_length(tokens.size(1))
+        # transformers' own activation checkpointing would be off in evaluation mode, in which GRPO learns.
+        while self.recompute_blocks and self._blocks_not_recomputed:
+            block = self._blocks_not_recomputed.pop()
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
         # Without a mask, transformers takes an end-of-text token for padding, and warns.
         arguments = {"attention_mask": torch.ones_like(tokens)} if past is None else {self._cache_name: past}
         network = self.network.base_model if self.has_plain_head else self.network
@@ -157,3 +144,65 @@ def _drop_tied_tensors(model: nn.Module, state: dict[str, Tensor], prefix: str, 
     for named in (model.named_parameters, model.named_buffers):
         for name in dict(named(remove_duplicate=False)).keys() - dict(named()).keys():
             state.pop(prefix + name, None)
+
+
+class ForeignModel(AdaptedModel):
+    """A checkpoint of a `TransformersModel`, or a folder in transformers' format that becomes one."""
+
+    def construct(self, model_config: ModelConfig, given: ModelArgument = None) -> nn.Module:
+        """Return a `TransformersModel` with random weights. Settings that it would ignore are refused."""
+        if isinstance(given, TransformersModel):
+            return given
+        if given is not None or model_config.dropout:
+            raise UserError(f"{self.name} runs through transformers, so it takes no other model, and no model.dropout.")
+        if self.checkpoint:
+            architecture = read_json(self.checkpoint.path / ARCHITECTURE_FILE)
+        else:  # with every default, so that another version of transformers computes the same
+            architecture = read_architecture(Path(self.name)).to_dict()
+        model = TransformersModel(model_config, architecture)
+        if model.max_length and model_config.rotary_base != self.shape.rotary_base:
+            raise UserError(f"{self.name} has no single rotary base to raise. Leave model.rope_theta out.")
+        return model
+
+    def load_into(self, model: Any, strict: bool = True) -> None:
+        """Fill the model. Only transformers knows how the files of each architecture name its tensors."""
+        if self.checkpoint:
+            super().load_into(model, strict)
+            return
+        options = {"use_safetensors": True, "ignore_mismatched_sizes": True, "output_loading_info": True}
+        try:
+            config = read_architecture(Path(self.name))
+            network, report = type(model.network).from_pretrained(self.name, config=config, **options)
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"Cannot read {self.name}: {error} Only safetensors load, which run no code.") from None
+        unfilled = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+        if unfilled:
+            raise UserError(f"{self.name} does not fit its config.json: {min(unfilled)} is missing, or misshapen.")
+        weights = network.state_dict(prefix="network.")
+        for name, target in model.state_dict().items():
+            if ".lora_" not in name:
+                target.copy_(weights[name])
+
+
+def read_architecture(folder: Path) -> Any:
+    """Return the config of a causal model that transformers has built in, and refuse any other."""
+    source = folder / "config.json"
+    config = _without_ignored_keys(read_json(source))
+    kind = config.get("model_type")
+    transformers = import_extra("transformers", f"This {kind} model")
+    if kind not in transformers.CONFIG_MAPPING:
+        raise UserError(f"{source}: transformers does not know the model_type {kind}, and a folder's code is not run.")
+    if config.get("quantization_config"):
+        raise UserError(f"{source} has a quantization_config. Use the model's unquantised weights.")
+    try:
+        theirs = transformers.CONFIG_MAPPING[kind].from_dict(config)
+    except Exception as error:  # its validators raise errors of many kinds
+        raise UserError(f"{source}: {error}") from None
+    if type(theirs) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or theirs.is_encoder_decoder:
+        raise UserError(f"{source}: a {kind} model is not a causal language model.")
+    return theirs
+
+
+def _without_ignored_keys(config: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in config.items() if not str(key).endswith(IGNORED_KEYS)}
+    return {key: _without_ignored_keys(value) if isinstance(value, dict) else value for key, value in kept.items()}

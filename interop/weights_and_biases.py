@@ -4,14 +4,11 @@ import os
 import shlex
 import uuid
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from checkpoint import write_atomically
 from config import Config, UserError, import_extra, notice, printable
-from training import Callback, Metrics
-
-if TYPE_CHECKING:
-    from training import Trainer
+from training import Callback, Metrics, Trainer
 
 # By default the client records the command line, paths, git's state, the packages, the machine and the console.
 PRIVATE = {"console": "off", "host": "", "disable_git": True, "save_code": False, "x_save_requirements": False}
@@ -26,7 +23,7 @@ class WeightsAndBiases(Callback):
         self.wandb: Any = import_extra("wandb", "logging.wandb")
         self.prompts: dict[str, int] = {}  # the number of each
 
-    def on_start(self, trainer: "Trainer") -> None:
+    def on_start(self, trainer: Trainer) -> None:
         """Open the run, under the id that the run folder keeps. If the service does not answer, log to disk."""
         folder = trainer.folder.path
         if not (folder / ".wandb-id").exists():
@@ -48,20 +45,20 @@ class WeightsAndBiases(Callback):
         # Our step is the x-axis. W&B's own cannot go back, and would drop the steps that run again after a kill.
         self.run.define_metric("*", step_metric="step")
 
-    def on_log(self, trainer: "Trainer", metrics: Metrics) -> None:
+    def on_log(self, trainer: Trainer, metrics: Metrics) -> None:
         """Log the metrics."""
         self.run.log(dict(metrics))
 
     on_validation = on_tasks = on_log
 
-    def on_sample(self, trainer: "Trainer", prompt: str, text: str) -> None:
+    def on_sample(self, trainer: Trainer, prompt: str, text: str) -> None:
         """Log the sample as a table, whose cells are shown as plain text."""
         if trainer.config.logging.wandb_samples:
             table = self.wandb.Table(["step", "prompt", "text"], [[trainer.step, printable(prompt), printable(text)]])
             number = self.prompts.setdefault(prompt, len(self.prompts) + 1)
             self.run.log({"step": trainer.step, f"samples/{number}": table})
 
-    def on_end(self, trainer: "Trainer") -> None:
+    def on_end(self, trainer: Trainer) -> None:
         """Wait until everything is sent."""
         self.run.finish()
 

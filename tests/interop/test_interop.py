@@ -90,7 +90,7 @@ def test_an_import_gives_transformers_logits_and_trains(foreign, configure, kind
         ({"model_type": "t5"}, "not a causal language model"),
         ({"attention_bias": True}, "k_proj.bias is missing"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
-        ({"num_hidden_layers": 1}, "model.layers.1"),
+        ({"num_hidden_layers": 1}, "layers.1"),
     ],
 )
 def test_what_cannot_be_computed_exactly_is_refused_by_name(foreign, changes, message):

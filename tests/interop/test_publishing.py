@@ -31,11 +31,10 @@ def test_the_card_describes_the_exported_step_and_names_no_folder(configure, tra
     out = export_model(checkpoint, "transformers", tmp_path / "out")
     card = ModelCard.load(out / "README.md")
     assert card.data.pipeline_tag == "text-generation" and card.data.base_model is None
-    assert f"of {AutoModelForCausalLM.from_pretrained(out).num_parameters():,} parameters" in card.text
-    assert "| Training data | `my [a](b).jsonl`, `inline text` |" in card.text
-    tokens = f"| Tokens | {dict(series(config, 'train/tokens'))[2]} |"
-    assert tokens in card.text and "| Steps | 2, 50% of the run |" in card.text
-    assert f"| `validation/loss` | {dict(series(config, 'validation/loss'))[2]:.4f} |" in card.text
+    assert "- Training data: `my [a](b).jsonl`, inline text\n" in card.text
+    tokens = f"- Tokens: {dict(series(config, 'train/tokens'))[2]}\n"
+    assert tokens in card.text and "2 layers, 32 wide" in card.text
+    assert f"- `validation/loss`: {dict(series(config, 'validation/loss'))[2]:.4f} at step 2\n" in card.text
     assert "(loss.png)" in card.text and (out / "loss.png").read_bytes().startswith(b"\x89PNG")
     for private in ("secret", tmp_path.parent.name, trained_run.parent.name):
         assert not any(private.encode() in file.read_bytes() for file in out.iterdir())

@@ -165,7 +165,7 @@ def test_what_cannot_work_is_refused_by_name(saved, configure, tmp_path, monkeyp
     with pytest.raises(UserError, match="bert model is not causal"):
         load_model(saved("bert", intermediate_size=48))
     folder = saved("gpt2")
-    with pytest.raises(UserError, match="own converter"):
+    with pytest.raises(UserError, match="cannot go into GGUF"):
         export_model(folder, "gguf", tmp_path / "m.gguf")
     with pytest.raises(UserError, match="names o_proj.*c_attn"):
         Trainer(configure(training__init_from=folder, model={}, tokenizer={}, lora={"targets": ["o_proj"]}))
