@@ -1,13 +1,16 @@
-"""How this machine carries out a run: the precision, compiling and the micro-batch. A resume chooses them anew."""
+"""Whether this machine can do a run, and how: the precision, compiling and the micro-batch. A resume chooses anew."""
 
+import os
+import shutil
+import subprocess
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from config import Config
-from launch.memory import first_micro_batch_size, free_memory
-from launch.speed import product_flops
+from config import Config, UserError
+from launch.memory import SMALLER_MODEL, STATE, expected_memory, first_micro_batch_size, free_memory, total_memory
+from launch.speed import describe_seconds, product_flops, rough_seconds
 from launch.world import World, local_rank
 from model import Precision, choose_precision, has_bf16_units
 from model.costs import Costs
@@ -76,3 +79,38 @@ def plan_execution(config: Config, costs: Costs, tokens: int, precision: Precisi
         reason = f"runtime.compile is {str(setting).lower()}"
     estimate = first_micro_batch_size(config, costs, precision, world.size, compiles, free_memory(device))
     return Execution(compiles, reason, world.all_reduce_min(estimate))
+
+
+def check_machine(config: Config, costs: Costs, precision: Precision, ranks: int, total_steps: int) -> None:
+    """Refuse a run that would not fit or not end. Before there is a tokenizer, the sizes may be lower bounds."""
+    seq_len = config.model.seq_len
+    room = total_memory(precision.device)
+    needs = expected_memory(config, costs, precision, micro_batch_size=1, ranks=ranks, compiled=True)
+    if needs[STATE] + needs["activations"] > room:
+        remedy = (
+            SMALLER_MODEL if needs[STATE] > room else "Lower model.seq_len, or set runtime.activation_checkpointing."
+        )
+        raise UserError(
+            f"A step on one sequence needs about {sum(needs.values()) / 1e9:,.1f} GB, and {precision.device} has "
+            f"{room / 1e9:,.1f} GB. No batch size changes that. {remedy}"
+        )
+    largest = max([config.training.batch_size, *(stage.batch_size or 0 for stage in config.training.stages or [])])
+    if 48 * largest * seq_len > total_memory(torch.device("cpu")):  # three batches of inputs and targets, as int64
+        raise UserError(f"training.batch_size counts sequences, and {largest:,} do not fit into memory. Lower it.")
+
+    # Attention's time grows with the square of the context, so a mistyped one may fit in memory and seem to hang.
+    seconds = rough_seconds(seq_len * costs.flops_per_token, precision, ranks=1)
+    if seq_len > 2**16 and seconds > 600:
+        raise UserError(f"One sequence would take roughly {describe_seconds(seconds)}. Lower model.seq_len.")
+    seconds *= config.batch_sequences * total_steps / ranks
+    if seconds > 3600 and precision.device.type == "cpu" and config.runtime.device == "auto" and _has_nvidia_card():
+        raise UserError(
+            f"torch {torch.__version__} cannot use this machine's NVIDIA card. Install the build that "
+            "https://pytorch.org/get-started/locally/ names for your driver, or set runtime.device to cpu."
+        )
+
+
+def _has_nvidia_card() -> bool:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not shutil.which("nvidia-smi"):
+        return False
+    return subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True).returncode == 0

@@ -1,23 +1,25 @@
 """The memory that a run needs, the memory that there is, and the micro-batch size that follows from the two."""
 
+import ctypes
 import math
+import platform
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import torch
 
-from config import Config
+from config import Config, RunError
 from model import Precision
 from model.costs import Costs
 from model.kernels.attention import BLOCK_QUERIES, attention_kernel, suits_blocks
 from model.kernels.loss import chunk_tokens
 
 STATE = "weights, gradients and optimizer"
-SMALLER_MODEL = (
-    "Choose a smaller model (model.n_layers, model.d_model, model.d_ff, tokenizer.vocab_size), "
-    "or shard it over several devices with torchrun and runtime.strategy=fsdp."
-)
+SMALLER_MODEL = "Lower model.d_model or model.n_layers, or shard the model with torchrun and runtime.strategy=fsdp."
+SMALLER_STEP = "Lower training.micro_batch_size, or set runtime.activation_checkpointing. The results stay the same."
 # The most tokens in a micro-batch, unless the settings say otherwise. On a GPU, more would save almost no launches.
 MOST_TOKENS = {"cuda": 131_072, "cpu": 4096, "mps": 4096}
 MOST_PADDING = 1 / 16
@@ -132,3 +134,33 @@ def best_size_up_to(limit: int, sequences: int) -> int:
     sizes = [size for size in range(limit, 0, -1) if -sequences % size <= MOST_PADDING * sequences]
     large = [size for size in sizes if size > sizes[0] / 2]
     return min(large, key=lambda size: -sequences % size)
+
+
+def memory_in_use(device: torch.device) -> int:
+    """Return the peak of allocated bytes on CUDA, and elsewhere what the process holds now."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return torch.mps.driver_allocated_memory() if device.type == "mps" else psutil.Process().memory_info().rss
+
+
+@contextmanager
+def explaining_out_of_memory(advice: str) -> Iterator[None]:
+    """Word a failure for lack of memory as one message that ends with `advice`."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        # The allocators of the CPU and of MPS have no error class.
+        says_so = any(words in str(error) for words in ("can't allocate memory", "not enough memory", "out of memory"))
+        if says_so or isinstance(error, MemoryError | torch.OutOfMemoryError):
+            raise RunError(f"Out of memory. {advice}") from error
+        raise
+
+
+def keep_freed_memory(sharded: bool = False) -> None:
+    """Stop glibc from handing large blocks back to the system, for which each step would pay page faults.
+
+    A sharded run pays them: its gathered weights would leave holes in the heap that undo what sharding saves.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-3, 2**17 if sharded else 2**25)  # M_MMAP_THRESHOLD

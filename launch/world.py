@@ -29,7 +29,6 @@ class World:
 
     rank: int = 0
     size: int = 1
-    mesh: Any = None
     # Each thread that communicates has a gloo group of its own, or their messages would cross.
     control_group: Any = None
     save_group: Any = None
@@ -102,9 +101,8 @@ def _join(device: torch.device, timeout_seconds: float) -> World:
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
         atexit.register(dist.destroy_process_group)
         sys.excepthook = _exit_at_once
-    mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
     groups = [dist.new_group(backend="gloo", timeout=limit) for limit in (timeout, timeout, LONG_WAIT)]
-    return World(dist.get_rank(), dist.get_world_size(), mesh, *groups)
+    return World(dist.get_rank(), dist.get_world_size(), *groups)
 
 
 def _exit_at_once(*error: Any) -> None:
@@ -126,13 +124,12 @@ def _agree_on_prefix(store: Any, rank: int, size: int, timeout_seconds: float) -
         store.set(f"{prefix}/joined/{rank}", "")
         return prefix
     deadline = time.monotonic() + timeout_seconds
-    while missing := [other for other in range(1, size) if not store.check([f"{own_name}/joined/{other}"])]:
-        if time.monotonic() > deadline:
-            raise RunError(f"The ranks {missing} did not join within runtime.rank_timeout_seconds.")
-        for other in missing:
-            if store.check([f"question/{other}"]):
-                store.set(f"answer/{store.get(f'question/{other}').decode()}", own_name)
-        time.sleep(0.05)
+    for other in range(1, size):
+        while not store.check([f"{own_name}/joined/{other}"]):
+            if time.monotonic() > deadline:
+                raise RunError(f"Rank {other} did not join within runtime.rank_timeout_seconds.")
+            store.set(f"answer/{store.get(f'question/{other}').decode()}", own_name)
+            time.sleep(0.002)
     return own_name
 
 

@@ -1,12 +1,14 @@
-"""The table of optimizers, and which parameters each of their groups gets."""
+"""The table of optimizers, which parameters each of their groups gets, and the mean of a run's last weights."""
 
 import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from checkpoint import local_part
 from config import Config, OptimizerConfig, UserError
 from training.muon import MuonAdamW
 
@@ -54,12 +56,11 @@ def check_optimizer_name(config: Config) -> None:
         )
 
 
-def make_optimizer(model: nn.Module, given: OptimizerArgument, config: Config, lr_is_given: bool) -> Optimizer:
-    """Return the optimizer that `optimizer.name` names, or the one that was given to the `Trainer`.
+def make_optimizers(model: nn.Module, given: OptimizerArgument, config: Config, lr_is_given: bool) -> list[Any]:
+    """Return the named or the given optimizer, and then a `RowAdam` for each table with the role `rows`.
 
     A given optimizer keeps its own learning rates, unless the user has set `optimizer.lr`.
     """
-    check_optimizer_name(config)
     by_rows = set(parameters_by_role(model)["rows"])
     trainable = {name: each for name, each in model.named_parameters() if each.requires_grad and each not in by_rows}
     if given is None:
@@ -71,33 +72,30 @@ def make_optimizer(model: nn.Module, given: OptimizerArgument, config: Config, l
     else:
         optimizer = given(list(trainable.values()))
 
+    optimizers = [optimizer]
+    for table in model.modules():
+        if getattr(table, "optimizer_role", None) == "rows" and table.weight in by_rows:
+            from model.speedrun.tables import RowAdam  # the standard model has no such table
+
+            optimizers.append(RowAdam(table, **_rates("embedding", config.optimizer)))
+
     names = {parameter: name for name, parameter in model.named_parameters()}
     for group in optimizer.param_groups:
         group["params"] = [parameter for parameter in group["params"] if parameter not in by_rows]
-        # `param_names` and `initial_lr`, the schedule's peak, are torch's own keys.
         group["param_names"] = [names.get(parameter, "") for parameter in group["params"]]
-        group.setdefault("initial_lr", group["lr"])
-        group.setdefault("initial_weight_decay", group.get("weight_decay", 0.0))
+        for name in group["param_names"]:
+            trainable.pop(name, None)
+    if given is None and trainable:
+        raise UserError(f"The optimizer {config.optimizer.name} has no group for {min(trainable)}.")
+    for each in optimizers:
+        for group in each.param_groups:  # the schedules' peaks
+            group.setdefault("initial_lr", group["lr"])
+            group.setdefault("initial_weight_decay", group.get("weight_decay", 0.0))
     if given is not None and lr_is_given:
         factor = config.optimizer.lr / optimizer.param_groups[0]["initial_lr"]
         for group in optimizer.param_groups:
             group["initial_lr"] = group["initial_lr"] * factor
-
-    left_out = trainable.keys() - {name for group in optimizer.param_groups for name in group["param_names"]}
-    if given is None and left_out:
-        raise UserError(f"The optimizer {config.optimizer.name} has no group for {min(left_out)}.")
-    return optimizer
-
-
-def make_row_optimizers(model: nn.Module, config: Config) -> list[Any]:
-    """Return a `RowAdam` for each table with the role `rows`. The run's optimizer leaves those alone."""
-    tables = [module for module in model.modules() if getattr(module, "optimizer_role", None) == "rows"]
-    if not tables:
-        return []
-    from training.rows import RowAdam  # the standard model has no such table
-
-    rates = _rates("embedding", config.optimizer)
-    return [RowAdam(table, **rates) for table in tables if parameters_by_role(table)["rows"]]
+    return optimizers
 
 
 def parameters_by_role(model: nn.Module) -> dict[str, list[nn.Parameter]]:
@@ -127,3 +125,26 @@ def _rates(role: str, settings: Any) -> dict[str, float]:
     multiple = multiples.get(role, settings.head_multiple) or 1.0
     decay = 0.0 if role == "norm" else settings.weight_decay * settings.table_decay_multiple / multiple
     return {"lr": settings.lr * multiple, "weight_decay": decay}
+
+
+class WeightAverage:
+    """Averages over the last `share` of a run. After the last step, the mean becomes the model's weights."""
+
+    def __init__(self, model: nn.Module, share: float) -> None:
+        self.start = 1 - share
+        self.parameters = {name: each for name, each in model.named_parameters() if each.requires_grad and share}
+        # Made now, so that the search for a micro-batch sees their memory.
+        self.means = {f"{name}/mean": torch.zeros_like(each) for name, each in self.parameters.items()}
+        self.steps = 0  # whose weights are in the mean
+
+    @torch.no_grad()
+    def note_step(self, before: float, after: float) -> None:
+        """Add the weights of a step that has taken the run from one fraction of its length to the other."""
+        if not self.means or (before + after) / 2 < self.start:
+            return
+        self.steps += 1
+        means = [local_part(mean) for mean in self.means.values()]
+        weights = [local_part(parameter) for parameter in self.parameters.values()]
+        torch._foreach_lerp_(means, weights, 1 / self.steps)
+        if after >= 1:
+            torch._foreach_copy_(weights, means)

@@ -25,6 +25,7 @@ def distribute(objective: Objective, strategy: str, precision: Precision, world:
         return DistributedDataParallel(objective.to(precision.device), gradient_as_bucket_view=True)
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # slow to import
 
+    mesh = torch.distributed.init_device_mesh(precision.device.type, (world.size,))
     whole = {parameter for parameter in objective.parameters() if parameter.ndim == 0}  # FSDP cannot shard a scalar
     whole.update(parameter for _, table in tables for parameter in table.parameters())
     # Casting a block's inputs would round the rotary angles, and under fp16 the residual stream.
@@ -33,8 +34,8 @@ def distribute(objective: Objective, strategy: str, precision: Precision, world:
     if not isinstance(blocks, nn.ModuleList):
         blocks = [module for module in objective.modules() if isinstance(module, Block)]
     for block in blocks:  # one at a time, since the whole model may not fit on the device
-        fully_shard(block.to(precision.device), mesh=world.mesh, mp_policy=policy, ignored_params=whole)
-    root: Any = fully_shard(objective.to(precision.device), mesh=world.mesh, ignored_params=whole)
+        fully_shard(block.to(precision.device), mesh=mesh, mp_policy=policy, ignored_params=whole)
+    root: Any = fully_shard(objective.to(precision.device), mesh=mesh, ignored_params=whole)
     root._get_fsdp_state()._lazy_init()  # or else a block that is called first would take itself for the root
     return objective
 
@@ -70,7 +71,7 @@ def average_gradients(parameters: list[nn.Parameter], row_optimizers: list[Any],
     """Average the gradients that `distribute` leaves out: those of a table's rows, and under FSDP those of scalars."""
     if world.size == 1:
         return
-    gradients = [local_values(each.table.weight.grad)[: each.row_count] for each in row_optimizers]
+    gradients = [local_values(each.weight.grad)[: each.row_count] for each in row_optimizers]
     if any(map(is_sharded, parameters)):
         gradients += [each.grad for each in parameters if each.ndim == 0 and each.grad is not None]
     for gradient in gradients:

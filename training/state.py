@@ -48,7 +48,7 @@ def restore_train_step(train_step: TrainStep, checkpoint: Checkpoint) -> None:
     same_length = checkpoint.description.length.steps == train_step.plan.length.steps
     same_share = checkpoint.config.training.average_share == train_step.config.training.average_share
     if same_length and same_share and all(shapes.get(name) == mean.shape for name, mean in means.items()):
-        train_step.average.steps = stored.get("averaged_steps", 0)
+        train_step.average.steps = stored["averaged_steps"]
         targets |= means
 
     def from_json(value: Any, parameter: Tensor | None, present: Any = None) -> Any:

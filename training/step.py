@@ -1,5 +1,7 @@
 """One optimizer step: accumulate over micro-batches, unscale, clip, update. The host never waits for the device."""
 
+import copy
+import gc
 import math
 import time
 from typing import Any
@@ -11,15 +13,14 @@ from torch.optim import Optimizer
 from checkpoint import Stage, is_sharded
 from data import Batch
 from launch import Plan, World
-from model import IGNORED, Objective, has_bf16_units
+from launch.memory import HEADROOM, best_size_up_to, keep_freed_memory, total_memory
+from model import IGNORED, has_bf16_units
 from model.precision import attention_for
 from model.sampled_softmax import SoftmaxSample, draw_sample
-from training.averaging import WeightAverage
 from training.batching import cut_rows, deal_out, with_noise
 from training.compiling import Compiler
-from training.memory import find_micro_batch_size, keep_freed_memory, undoing_changes
 from training.muon import MuonAdamW
-from training.optimizer import OptimizerArgument, make_optimizer, make_row_optimizers
+from training.optimizer import OptimizerArgument, WeightAverage, make_optimizers
 from training.sharding import average_gradients, distribute, gradient_norm, gradient_sync, local_values
 
 LEAST_LOSS_SCALE = 1.0  # below it, most of an fp16 gradient would round to 0
@@ -29,12 +30,7 @@ class TrainStep:
     """A model on its device with its optimizer, and the two halves of a step: `forward_backward`, then `update`."""
 
     def __init__(
-        self,
-        plan: Plan,
-        world: World,
-        model: nn.Module,
-        optimizer: OptimizerArgument,
-        objective_class: type[Objective] = Objective,
+        self, plan: Plan, world: World, model: nn.Module, optimizer: OptimizerArgument, objective_class: type
     ) -> None:
         self.plan = plan
         self.config = plan.config
@@ -47,8 +43,8 @@ class TrainStep:
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.is_sharded = any(map(is_sharded, self.parameters))
 
-        self.optimizer = make_optimizer(model, optimizer, self.config, plan.description.lr_is_given)
-        self.row_optimizers = make_row_optimizers(model, self.config)
+        self.optimizers = make_optimizers(model, optimizer, self.config, plan.description.lr_is_given)
+        self.optimizer, *self.row_optimizers = self.optimizers
         if isinstance(self.optimizer, MuonAdamW):
             in_bf16 = plan.precision.name == "bf16" if device.type == "cpu" else has_bf16_units(device)
             self.optimizer.iteration_dtype = torch.bfloat16 if in_bf16 else torch.float32
@@ -99,7 +95,7 @@ class TrainStep:
 
         # The norm decides, in every precision, so that all ranks and all optimizers skip a step together.
         overflow = (~norm.isfinite()).float()
-        for optimizer in (self.optimizer, *self.row_optimizers):
+        for optimizer in self.optimizers:
             self._step(optimizer, overflow)
         if self.scaler.is_enabled():
             self.scaler.update()
@@ -110,7 +106,7 @@ class TrainStep:
 
     def skip_update(self, lr_multiplier: float, weight_decay_multiplier: float) -> dict[str, Any]:
         """Move the schedules on, and return the metrics of a step that changes no weight."""
-        for optimizer in (self.optimizer, *self.row_optimizers):
+        for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = group["initial_lr"] * lr_multiplier
                 if "weight_decay" in group:
@@ -146,7 +142,7 @@ class TrainStep:
             self.search_micro_batch_size()
             torch.cuda.reset_peak_memory_stats(device)
         elif self.compiler.enabled:
-            self._try_size(self.micro_batch_size, with_update=False)
+            self.compiler.compile(self._rehearse)
         if isinstance(self.optimizer, MuonAdamW) and not self.is_sharded:
             self.optimizer.replicas = self.world.size  # only now, since each rank has searched on its own
         self._is_warm = True
@@ -156,10 +152,25 @@ class TrainStep:
     def search_micro_batch_size(self) -> None:
         """Lower `micro_batch_size` until a whole step fits on every rank."""
         sequences = math.ceil(self.config.batch_sequences / self.world.size)
-        fitting = find_micro_batch_size(sequences, self.micro_batch_size, self._try_size, self.precision.device)
-        self.micro_batch_size = self.world.all_reduce_min(fitting)
-        if self.micro_batch_size != fitting:
-            self._try_size(self.micro_batch_size, with_update=False)
+        device = self.precision.device
+        while True:
+            try:
+                held_back = int(HEADROOM * total_memory(device)) if self.micro_batch_size > 1 else 0
+                reserve = torch.empty(held_back, dtype=torch.uint8, device=device)
+                self.compiler.compile(lambda: self._rehearse(with_update=True))
+                break
+            except torch.OutOfMemoryError:
+                if self.micro_batch_size == 1:
+                    raise
+                self.micro_batch_size = best_size_up_to(self.micro_batch_size * 3 // 4, sequences)
+            finally:
+                reserve = None  # noqa: F841
+                gc.collect()  # a failed attempt's activations
+                torch.cuda.empty_cache()  # NCCL allocates outside torch's cache
+        smallest = self.world.all_reduce_min(self.micro_batch_size)
+        if smallest < self.micro_batch_size:
+            self.micro_batch_size = smallest
+            self.compiler.compile(self._rehearse)
 
     def time_steps(self, seconds: float) -> float:
         """Train on random tokens for about so long, which spoils the weights. Return the run's mean seconds a token."""
@@ -184,26 +195,29 @@ class TrainStep:
         self.precision.synchronize()
         return self.world.on_main(lambda: (time.perf_counter() - start) / count)
 
-    def _try_size(self, micro_batch_size: int, with_update: bool = True) -> None:
-        """Compile and run each stage at this micro-batch size, and leave no trace of it."""
-        self.micro_batch_size = micro_batch_size
-        # Most optimizers allocate their state in their first step, so they need a real one. Ours has its state.
-        takes_real_step = with_update and not self.optimizer.state
+    def _rehearse(self, with_update: bool = False) -> None:
+        """Run a micro-batch of each stage, and leave no trace of it."""
+        # Most optimizers allocate their state in their first real step. Ours has its state, so its step is cancelled.
+        is_real = with_update and not self.optimizer.state
+        optimizer_state = copy.deepcopy(self.optimizer.state_dict()) if is_real else None
+        changing = [*self.model.buffers(), *(self.model.parameters() if is_real else [])]
+        originals = [tensor.detach().to("cpu", copy=True) for tensor in changing]
         scale = self._one / self.config.batch_tokens
-
-        def run_stages() -> None:
+        try:
             for stage in self.plan.length.stages:
                 micro_batches, sample = self._prepare(self._random_batch(stage), stage, step=0)
                 self._accumulate(self.objective, micro_batches[0], scale, sample)
-                if with_update:
-                    self._step(self.optimizer, overflow=self._one * (not takes_real_step))
+                if with_update:  # most micro-batches then start with that state and with gradients in memory
+                    self._step(self.optimizer, overflow=self._one * (not is_real))
                     for optimizer in self.row_optimizers:
                         self._step(optimizer, overflow=self._one)
-                    # Most micro-batches start with gradients in memory.
                     self._accumulate(self.objective, micro_batches[0], scale, sample)
-
-        with undoing_changes(self.model, self.optimizer if takes_real_step else None):
-            self.compiler.compile(run_stages)
+        finally:
+            self.model.zero_grad()
+            for tensor, original in zip([*self.model.buffers(), *self.model.parameters()], originals, strict=False):
+                tensor.detach().copy_(original)
+            if optimizer_state:
+                self.optimizer.load_state_dict(optimizer_state)
 
     def _random_batch(self, stage: Stage) -> Batch:
         rows = stage.batch_size * self.config.batch_sequences // self.config.training.batch_size
@@ -214,19 +228,17 @@ class TrainStep:
 
     def _prepare(self, batch: Batch, stage: Stage, step: int) -> tuple[list[Batch], SoftmaxSample | None]:
         """Zero the gradients, and return this rank's micro-batches and the step's sample of the vocabulary."""
-        config = self.config
-        batch = with_noise(batch, config.training.input_noise, self.plan.tokenizer.vocab_size, config.seed, step)
-        cuts = config.model.seq_len // stage.seq_len
+        seed = self.config.seed
+        batch = with_noise(batch, self.config.training.input_noise, self.plan.tokenizer.vocab_size, seed, step)
+        cuts = self.config.model.seq_len // stage.seq_len
         batch = cut_rows(batch, cuts)
-        self.optimizer.zero_grad()
-        self.model.zero_grad()  # a user's optimizer may leave parameters out, and they count in the norm
+        self.model.zero_grad()
+        self.optimizer.zero_grad()  # a user's may have further parameters
         for optimizer in self.row_optimizers:
-            optimizer.select_rows(batch)
+            optimizer.select_rows(batch.tokens, batch.positions)
         sample = None
         if stage.softmax_sample:
-            sample = draw_sample(
-                batch.targets, self.plan.description.vocab_size, stage.softmax_sample, config.seed, step
-            )
+            sample = draw_sample(batch.targets, self.plan.description.vocab_size, stage.softmax_sample, seed, step)
             sample = sample.to(self.precision.device)
         return deal_out(batch, self.micro_batch_size * cuts, self.world), sample
 
@@ -241,10 +253,10 @@ class TrainStep:
             (summed_loss * scale).backward()
         self.objective.reset_auxiliaries(None)
 
-    def _step(self, optimizer: Optimizer, overflow: Tensor) -> None:
+    def _step(self, optimizer: Any, overflow: Tensor) -> None:
         """Step unless there is an overflow. Fused optimizers skip on the device, but on MPS only from torch 2.13."""
         if getattr(optimizer, "_step_supports_amp_scaling", False) and self.precision.device.type != "mps":
-            optimizer.found_inf = overflow  # type: ignore[attr-defined]
+            optimizer.found_inf = overflow
             optimizer.step()
         elif not overflow.item():
             optimizer.step()

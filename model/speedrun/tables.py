@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,7 @@ SIGN_PATTERNS = 4096
 MOST_ROWS_PER_TOKEN = 32
 TEXT_TOKENS_PER_ROW = 16  # with more rows than that, a table learns repeated text by heart
 MEMORY_SHARE = 1 / 8
+BETA, EPSILON = 0.95, 1e-10
 
 
 def choose_rows_per_token(config: ModelConfig, vocab_size: int, epoch_tokens: int | None, memory: int) -> int:
@@ -30,7 +32,7 @@ def choose_rows_per_token(config: ModelConfig, vocab_size: int, epoch_tokens: in
 class BigramTable(nn.Module):
     """An embedding of each token together with the one before, hashed into a table. It is from modded-nanogpt."""
 
-    optimizer_role = "rows"  # see training/rows.py
+    optimizer_role = "rows"  # which is `RowAdam`
     signs: Tensor | None
 
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
@@ -54,12 +56,6 @@ class BigramTable(nn.Module):
             return vectors
         return vectors * F.embedding(hashes // len(self.weight) % SIGN_PATTERNS, self.signs)
 
-    def rows_of(self, tokens: Tensor, positions: Tensor | None) -> Tensor:
-        """Return the row that each token looks up, (batch, time)."""
-        if positions is None:
-            positions = torch.arange(tokens.size(1))[None]
-        return _hash_bigrams(tokens, positions, None) % len(self.weight)
-
     def _add_to_sparse_gradient(self, rows: Tensor, gradient: Tensor) -> None:
         """Add to the rows that the sparse gradient has. Any other row was looked up by padding."""
         assert self.weight.grad is not None
@@ -73,6 +69,54 @@ def _hash_bigrams(tokens: Tensor, positions: Tensor, cache: LayerCache | None) -
     ids = tokens[..., None].long() + 1  # so that 0 can mean "no token"
     (previous,) = look_back(ids, 1, positions, cache, "bigram")
     return (ids * HASH_FACTORS[0] + previous * HASH_FACTORS[1])[..., 0] % HASH_PRIME
+
+
+class RowAdam(torch.optim.Optimizer):
+    """Adam without momentum that moves only the rows which a step looks up, as in modded-nanogpt's record 92."""
+
+    _step_supports_amp_scaling = True  # as in `MuonAdamW`
+    found_inf: Tensor | float = 0.0
+
+    def __init__(self, table: BigramTable, lr: float, weight_decay: float) -> None:
+        super().__init__([table.weight], {"lr": lr, "weight_decay": weight_decay})
+        self.weight: Any = table.weight
+        self.moments = table.weight.new_zeros(len(table.weight), 2)  # of the squared gradient, and of 1 for its bias
+        self.row_count = 0  # of this step's gradient, without its padding
+
+    def select_rows(self, tokens: Tensor, positions: Tensor | None) -> None:
+        """Give the table a sparse zero gradient for the rows that the batch of all ranks looks up.
+
+        The host finds them, so it need not wait for the device. The last row is repeated, so that the shape is fixed.
+        """
+        weight = self.weight
+        if positions is None:
+            positions = torch.arange(tokens.size(1))[None]
+        rows = (_hash_bigrams(tokens, positions, None) % len(weight)).unique()
+        self.row_count = len(rows)
+        rows = F.pad(rows, (0, min(tokens.numel(), len(weight)) - len(rows)), value=int(rows[-1]))
+        rows = (rows.pin_memory() if weight.is_cuda else rows).to(weight.device, non_blocking=weight.is_cuda)
+        zeros = weight.new_zeros(len(rows), weight.size(1))
+        weight.grad = torch.sparse_coo_tensor(rows[None], zeros, weight.shape, check_invariants=False)
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        """Update the rows whose gradient is not 0, unless `found_inf` cancels the step."""
+        (group,) = self.param_groups
+        weight = self.weight
+        rows = weight.grad._indices()[0]
+        gradient = weight.grad._values()  # (rows, width)
+        applies = 1 - self.found_inf
+        square = gradient.norm(dim=1, keepdim=True).square() / gradient.size(1)
+        moves = square * applies > 0
+
+        moments = self.moments[rows]
+        change = torch.where(moves, (1 - BETA) * (F.pad(square, (0, 1), value=1.0) - moments), 0.0)
+        self.moments.index_add_(0, rows, change)
+        mean_square, bias = (moments + change).split(1, dim=1)
+        update = torch.where(moves, gradient, 0.0).div_((mean_square / bias.clamp(min=EPSILON)).sqrt() + EPSILON)
+        if group["weight_decay"]:  # for repeated data, where it is the rarely seen rows that must fade
+            weight.mul_(1 - applies * group["lr"] * group["weight_decay"])
+        weight.index_add_(0, rows, update, alpha=-group["lr"])
 
 
 class ValueEmbeddings(nn.Module):

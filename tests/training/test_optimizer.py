@@ -107,8 +107,8 @@ def test_a_module_can_choose_the_role_of_its_parameters():
     names = {parameter: name.removesuffix(".weight") for name, parameter in model.named_parameters()}
     roles = {role: {names[each] for each in group} for role, group in parameters_by_role(model).items()}
     assert roles["embedding"] == {"embedding", "value_embeddings"} and roles["rows"] == {"bigram_table"}
-    assert (roles["head"], roles["other"]) == ({"head"}, {"blocks.0.attention.gate.linear"})
-    assert all(name.endswith("_proj") for name in roles["matrix"])
+    assert (roles["head"], roles["other"]) == ({"head"}, {"blocks.0.attention.gate.linear", "pointer.sink"})
+    assert {name for name in roles["matrix"] if not name.endswith("_proj")} == {"pointer.query", "pointer.key"}
     model.head.optimizer_role = "adam"
     with pytest.raises(UserError, match="Linear.optimizer_role is 'adam'"):
         parameters_by_role(model)

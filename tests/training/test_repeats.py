@@ -14,6 +14,7 @@ from data import Batch
 from evaluation import evaluate_model
 from interop import load_model
 from launch import World, make_plan
+from launch.speed import Card
 from training import Trainer, train_model
 from training.batching import with_noise
 from training.sharding import local_values
@@ -93,7 +94,7 @@ def test_auto_spends_more_time_on_more_epochs_with_more_noise_until_that_would_n
     def plan(flops, *overrides):
         given = [f"data.train={data}", f"tokenizer.file={base_settings['tokenizer']['file']}", *overrides]
         config = get_config("auto", [*given, "training.max_minutes=1", f"run_dir={tmp_path / 'run'}"])
-        made = make_plan(config, World(), write=False, flops_per_second=flops / 60)
+        made = make_plan(config, World(), write=False, card=Card(flops / 60 / 0.4e12, 16))
         return made.config, made.length.tokens / made.epoch_tokens
 
     (once, few), (often, many), (most, limit) = map(plan, (3e10, 5e12, 1e18))

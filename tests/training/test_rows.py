@@ -16,7 +16,7 @@ from examples.new_optimizer import Signum
 from launch.memory import expected_memory
 from model import Precision
 from model.costs import count_costs
-from model.speedrun.tables import choose_rows_per_token
+from model.speedrun.tables import _hash_bigrams, choose_rows_per_token
 from model.variants import build_skeleton
 from training import Trainer
 
@@ -77,7 +77,7 @@ def test_a_skipped_fp16_step_moves_no_row(configure):
     trainer = Trainer(configure(**SPEEDRUN, **changes))
     trainer.model.norm.weight.register_hook(lambda gradient: gradient + math.inf if trainer.step == 1 else gradient)
     (optimizer,) = trainer.train_step.row_optimizers
-    states = [torch.cat((optimizer.table.weight.detach(), optimizer.moments), dim=1) for _ in trainer.steps()]
+    states = [torch.cat((optimizer.weight.detach(), optimizer.moments), dim=1) for _ in trainer.steps()]
     assert torch.equal(states[0], states[1]) and not torch.equal(states[1], states[2])
 
 
@@ -93,14 +93,19 @@ def test_the_table_trains_and_resumes_beside_a_users_own_optimizer(configure):
 def test_bigrams_that_share_a_row_get_nearly_orthogonal_vectors():
     table = lively_model(variant="speedrun", bigram_rows_per_token=1, d_model=256).bigram_table
     tokens = torch.cartesian_prod(torch.arange(60), torch.arange(60))
-    sharing = tokens[table.rows_of(tokens, None)[:, 1] == 7]
+    sharing = tokens[_hash_bigrams(tokens, torch.arange(2)[None], None)[:, 1] % 300 == 7]
     vectors = F.normalize(table(sharing, torch.arange(2)[None], None)[:, 1])
     assert len(sharing) > 5 and (vectors @ vectors.T).triu(1).abs().max() < 0.4
 
 
 def test_the_size_follows_the_text_and_leaves_the_preset_room_on_a_16_gb_card():
     race, config = get_config("race").model, get_config("speedrun")
-    assert [choose_rows_per_token(race, 4096, tokens, 10**10) for tokens in (10, 300_000, 10**7, None)] == [1, 4, 32, 32]
+    assert [choose_rows_per_token(race, 4096, tokens, 10**10) for tokens in (10, 300_000, 10**7, None)] == [
+        1,
+        4,
+        32,
+        32,
+    ]
     assert choose_rows_per_token(config.model, 30_000, 10**9, 80 * 10**9) == 32
     config.model.bigram_rows_per_token = choose_rows_per_token(config.model, 30_000, 10**9, 15 * 10**9)
     costs = count_costs(build_skeleton(config.model, 30_000), 1024, torch.float16)

@@ -10,14 +10,13 @@ from fixtures import lively_model, series
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from config import UserError, get_config
-from launch import machine
+from launch import execution
 from launch.memory import best_size_up_to, expected_memory
 from launch.speed import published_peak_flops
 from model import Objective, Precision, build_model
 from model import layers as linear
 from model.costs import count_costs
 from training import Trainer, train_model
-from training.memory import find_micro_batch_size
 from training.step import TrainStep
 
 CPU = torch.device("cpu")
@@ -73,14 +72,6 @@ def test_the_micro_batch_search_never_pads_much():
             size = best_size_up_to(limit, sequences)
             assert size <= limit and -sequences % size <= sequences / 16
     assert [best_size_up_to(limit, 256) for limit in (256, 127, 40, 31, 15)] == [256, 64, 32, 16, 8]
-    tried = []
-
-    def attempt(size):
-        tried.append(size)
-        if size > 12:
-            raise torch.OutOfMemoryError
-
-    assert find_micro_batch_size(40, 40, attempt, CPU) == 10 and tried == [40, 20, 10]
 
 
 @pytest.mark.parametrize("kernel", ["flash", "math"])
@@ -145,8 +136,8 @@ def test_with_auto_a_failed_compile_goes_on_eagerly(configure, monkeypatch, caps
 @pytest.fixture
 def card_without_cuda(monkeypatch):
     answer = subprocess.CompletedProcess([], 0, "GPU 0: Tesla T4\n", "")
-    monkeypatch.setattr(machine, "shutil", SimpleNamespace(which=lambda name: name))
-    monkeypatch.setattr(machine, "subprocess", SimpleNamespace(run=lambda *_, **__: answer))
+    monkeypatch.setattr(execution, "shutil", SimpleNamespace(which=lambda name: name))
+    monkeypatch.setattr(execution, "subprocess", SimpleNamespace(run=lambda *_, **__: answer))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
