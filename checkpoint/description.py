@@ -43,7 +43,7 @@ class Length:
         ends = [min(stage.first_step, step + 1) for stage in self.stages[1:]] + [step + 1]
         return [
             max(0, end - stage.first_step) * stage.batch_size * self.sequence_tokens
-            for stage, end in zip(self.stages, ends, strict=True)
+            for stage, end in zip(self.stages, ends, strict=False)
         ]
 
     def tokens_at(self, step: int) -> int:

@@ -9,14 +9,13 @@ from checkpoint import Length
 from config import Config, UserError
 from data import missing_downloads, without_unused_origin
 from launch import World, addons, make_plan
-from launch.cards import CARDS, Card, find_card
 from launch.execution import choose_run_precision, plan_execution
 from launch.length import choose_length
 from launch.memory import HEADROOM, expected_memory, first_micro_batch_size
 from launch.plan import budget_of, choose_model, planned_tokens
 from launch.recipe import with_recipe
 from launch.sizing import with_vocabulary
-from launch.speed import GPU_UTILISATION, describe_seconds
+from launch.speed import CARDS, GPU_UTILISATION, Card, describe_seconds, find_card
 from launch.start import Start, find_start
 from launch.summary import describe_plan, describe_settings, format_summary
 from model import Precision

@@ -14,14 +14,13 @@ from checkpoint.stored_model import ModelArgument
 from config import Config, UserError
 from data import Cursor, Splits
 from launch import addons
-from launch.cards import Card
 from launch.data import context_for_data, open_data, starting_cursors
 from launch.execution import Execution, choose_run_precision, plan_execution
 from launch.length import choose_length, stage_fractions, too_short_error
 from launch.memory import expected_memory, total_memory
 from launch.recipe import most_tokens, with_recipe, with_shortcuts
 from launch.sizing import Budget, context_for, with_batch, with_shape, with_vocabulary
-from launch.speed import GPU_UTILISATION, typical_flops_per_second
+from launch.speed import GPU_UTILISATION, Card, typical_flops_per_second
 from launch.start import Start, find_start
 from launch.vocabulary import find_tokenizer
 from launch.world import World
@@ -234,7 +233,8 @@ def _with_context(
     epoch_tokens = math.inf if config.data.format == "chat" else splits.tokens_before_repeat(tokenizer) or math.inf
     while base and config.model.seq_len > LEAST_CONTEXT:
         with torch.device("meta"):
-            costs = count_costs(base.construct(config.model, None), config.model.seq_len, precision.dtype)
+            model = base.construct(config.model)
+        costs = count_costs(model, config.model.seq_len, precision.dtype)
         needed = sum(expected_memory(config, costs, precision, 1, world.size).values())
         if config.batch_tokens <= epoch_tokens and needed <= total_memory(precision.device):
             break

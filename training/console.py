@@ -74,7 +74,7 @@ class Console(Callback):
         before = trainer.progress.initial_validation_loss
         after = trainer.progress.validation_loss
         if before is not None and after is not None:
-            verdict = "worse" if after > before else "better"
+            verdict = "better" if after < before else "no better"
             notice(f"The model is now {verdict}. The validation loss went from {before:.4f} to {after:.4f}.")
         if trainer.finished:
             notice(f"The run is finished, at step {trainer.step}. To see its curves: {trainer.tensorboard_command}")

@@ -17,8 +17,8 @@ from config import Config, RunError, UserError, notice
 from config.signals import StopSignals
 from data import BatchStream
 from launch import Plan, World, addons, make_plan
-from launch.machine import check_machine
-from launch.memory import training_attention_kernel
+from launch.execution import check_machine
+from launch.memory import SMALLER_STEP, explaining_out_of_memory, training_attention_kernel
 from launch.plan import with_measured_speed
 from launch.speed import measured_peak_flops
 from launch.summary import describe_plan, format_summary
@@ -27,7 +27,6 @@ from model import LanguageModel, Objective, choose_precision
 from model.costs import count_costs
 from model.self_check import check_model
 from model.variants import build_skeleton
-from training.memory import advice_for_a_step, explaining_out_of_memory
 from training.optimizer import OptimizerArgument, check_optimizer_name
 from training.provenance import record_start
 from training.state import restore_train_step
@@ -128,8 +127,7 @@ def holding(lock: AbstractContextManager[None], world: World) -> Iterator[None]:
 def running(trainer: "Trainer") -> Iterator[BatchStream]:
     """Open all that the loop needs, and close it again in reverse order."""
     world = trainer.world
-    advice = advice_for_a_step(trainer.config, trainer.train_step.micro_batch_size)
-    with holding(trainer.folder.lock(), world), explaining_out_of_memory(advice), ExitStack() as stack:
+    with holding(trainer.folder.lock(), world), explaining_out_of_memory(SMALLER_STEP), ExitStack() as stack:
         world.on_main(lambda: _prepare_folder(trainer))
         stack.callback(trainer.saver.finish)
         trainer.signals = StopSignals()

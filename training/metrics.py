@@ -10,8 +10,8 @@ from torch import Tensor
 
 from data import Cursor
 from launch import Plan
+from launch.memory import memory_in_use
 from launch.speed import measured_peak_flops, published_peak_flops
-from training.memory import memory_in_use
 
 
 @dataclass(frozen=True)

@@ -18,13 +18,12 @@ from config import Config, RunError, given_settings, parse_config
 from config.signals import StopSignals
 from data import BatchStream
 from launch import addons
-from launch.memory import SMALLER_MODEL
+from launch.memory import SMALLER_MODEL, explaining_out_of_memory
 from launch.world import join_world
 from model import LanguageModel
 from training import lifecycle, schedule
 from training.callbacks import Callback, Callbacks
 from training.logs import built_in_callbacks
-from training.memory import explaining_out_of_memory
 from training.method import Method
 from training.metrics import Metrics, Progress, Stopwatch
 from training.optimizer import OptimizerArgument

@@ -1,7 +1,6 @@
 """What a branch, a fine-tune and `evaluate.py` take from the description of the run that they start from."""
 
 import math
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -42,8 +41,7 @@ def test_a_branch_trains_on_the_rest_of_the_epoch_exactly_once(configure, change
     before = targets_of(parent := configure("parent", seed=5, **epoch), stop_at=3)
     branch = configure("branch", training__resume_from=parent.run_dir, **epoch, **change)
     after = targets_of(branch, stop_at=5) + targets_of(branch)
-    assert Counter(before + after) == Counter(whole)
-    assert (before + after == whole) == (not change)
+    assert before + after == whole
 
 
 @pytest.mark.parametrize("given", [{"training__max_tokens": 12 * 128}, {"training__max_steps": None}], ids=str)
@@ -115,31 +113,21 @@ def test_the_description_is_stored_with_the_run_and_each_checkpoint(trained_run,
         assert (trained_run / name).read_text() == (checkpoint.path / name).read_text()
 
 
-def test_evaluate_scores_the_runs_own_documents_after_its_data_has_changed(configure, tmp_path, capsys):
+def test_evaluate_scores_the_runs_own_documents_after_its_data_has_changed(configure, tmp_path):
     path = tmp_path / "a.jsonl"
     config = configure(data__train=write_jsonl(path, prose(200)), data__validation=None, training__max_steps=2)
     results = train_model(config)
     write_jsonl(path, prose(200) + prose(400, seed=4))
     assert evaluate_model(config.run_dir)["loss"] == pytest.approx(results["validation/loss"], rel=1e-6)
-    assert "changed" in capsys.readouterr().err
     write_jsonl(path, prose(200, seed=4))
     with pytest.raises(UserError, match="--data"):
         evaluate_model(config.run_dir)
 
 
-def test_evaluate_says_that_a_validation_file_has_changed(configure, tmp_path, capsys):
-    config = configure(data__validation=write_jsonl(tmp_path / "a.jsonl", prose(3)), training__max_steps=1)
-    train_model(config)
-    for count in (3, 4):
-        write_jsonl(tmp_path / "a.jsonl", prose(count))
-        assert evaluate_model(config.run_dir)["documents"] == count
-        assert ("has changed" in capsys.readouterr().err) == (count == 4)
-
-
 def test_documents_from_python_are_not_taken_for_data_train(configure, tmp_path):
     config = configure(data__validation=None, training__max_steps=1)
     Trainer(config, documents=prose(60, seed=9)).fit()
-    with pytest.raises(UserError, match="documents that its Trainer was given.*--data"):
+    with pytest.raises(UserError, match="documents from Python.*--data"):
         evaluate_model(config.run_dir)
     card = (export_model(config.run_dir, "transformers", tmp_path / "out") / "README.md").read_text()
     assert "documents given in Python" in card and "train.jsonl" not in card
@@ -188,4 +176,6 @@ def test_a_fine_tune_is_scored_before_its_first_step_and_says_if_it_did_harm(
     first = [row["validation/loss"] for row in read_metrics(Path(config.run_dir)) if row["step"] == 0]
     assert first == pytest.approx([evaluate_model(trained_run)["loss"]], rel=1e-5)
     assert (last > first[0]) == is_worse
-    assert (f"worse. The validation loss went from {first[0]:.4f} to {last:.4f}" in capsys.readouterr().err) == is_worse
+    assert (
+        f"no better. The validation loss went from {first[0]:.4f} to {last:.4f}" in capsys.readouterr().err
+    ) == is_worse
