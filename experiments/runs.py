@@ -124,7 +124,7 @@ class Runner:
             first_data = next(iter(self.inputs.values()))["train"]
             name = f"tokenizer-{_hash(source, self.base['tokenizer'], first_data)}.json"
             config.tokenizer.file = str(self.root / name)
-        settings = given_settings(config) | {"run_dir": None, "seed": None, "logging": None}
+        settings: dict[str, Any] = given_settings(config) | {"run_dir": None, "seed": None, "logging": None}
         settings["tokenizer"]["file"] = Path(config.tokenizer.file or "").name  # so that a sweep's folder can be moved
         folder = self.root / f"{arm.folder}-{_hash(settings, self.identify(arm))}"
         self.folders.add(folder)
