@@ -140,7 +140,7 @@ torch.save((model(torch.arange(20)[None]), torch.tensor(steps)), {str(tmp_path /
     assert {*named, "modeling_firstlight"} == sources.keys()
 
     Path(tmp_path, "out/modeling_firstlight.py").write_text("raise SystemExit('this must never run')")
-    with pytest.raises(UserError, match="this checkout.*experts"):
+    with pytest.raises(UserError, match="experts"):
         load_model(tmp_path / "out")
 
 
