@@ -20,9 +20,9 @@ from config import Config, get_config
 from data import Batch
 from launch import Plan, World, make_plan
 from launch.data import open_batches
+from launch.memory import keep_freed_memory
 from model import GPT
 from training import Trainer
-from training.memory import keep_freed_memory
 
 Steps = Iterator[Any]  # each step's loss, read only at the end of a round
 

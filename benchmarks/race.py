@@ -19,9 +19,9 @@ from benchmarks.race_clock import Entry
 from benchmarks.setting import corpus_overrides, corpus_parser, hardware, table
 from checkpoint import write_atomically
 from config import Config, UserError, get_config, given_settings
-from experiments.runs import run_one
+from experiments.jobs import run_one
 from launch import World, make_plan
-from training.memory import keep_freed_memory
+from launch.memory import keep_freed_memory
 
 STEPS = {"short": 244, "long": 977, "full": 3906}
 # A name such as speedrun-8x200 is a whole run, schedule included, of 200 steps of 8 sequences. These lengths just
@@ -76,7 +76,7 @@ def train(arguments: argparse.Namespace, config: Config, name: str) -> dict[str,
         curve: dict[str, Any] = train_peer(peer, plan)
     else:
         result = run_one(config)
-        curve = {"tokens": result.tokens, "bits_per_byte": result.bits_per_byte}
+        curve = {"tokens": result.tokens, "bits_per_byte": result.scores}
     write_atomically(file, json.dumps(curve | {"inputs": inputs}))
     return curve
 
