@@ -20,8 +20,7 @@ from typing import Any
 from tqdm import tqdm
 
 from benchmarks.setting import ROOT
-from checkpoint import Checkpoint, RunFolder
-from training.reporting import read_metrics
+from checkpoint import Checkpoint, RunFolder, read_metrics
 
 CHECKPOINT_EVERY = 3
 SETTINGS = {
