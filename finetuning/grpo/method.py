@@ -90,11 +90,11 @@ class Grpo(Method):
         first = len(questions) * self.world.rank // self.world.size
         mine = questions[first : len(questions) * (self.world.rank + 1) // self.world.size]
         prompts = [self.questions.encode(question) for question in mine]
+        with self.evaluating(), in_lockstep(self.model, self.world):
+            replies = complete(self.model, self.plan.tokenizer, prompts, settings, group_size, first)
         groups = []
         failure = None
         try:
-            with self.evaluating(), in_lockstep(self.model, self.world):
-                replies = complete(self.model, self.plan.tokenizer, prompts, settings, group_size, first)
             for question, prompt, group in zip(mine, prompts, replies, strict=True):
                 groups.append(Group(prompt.ids, group, [apply_reward(self.reward, question, each) for each in group]))
         except RunError as error:
