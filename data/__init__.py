@@ -1,16 +1,14 @@
 """The data path: every source becomes shuffled shards of tokens.
 
     sources   |-------------- a.jsonl --------------|------ b.jsonl ------|   laid end to end
-    slices    | 1 | 2 | 0 | 2 | 0 | 1 | 0 | 1 | 2 | 1 | 2 | 0 | 2 | 0 | 1 |   each belongs to one section
-    sections  0, 1, 2      Each is a sample from all over the corpus. An epoch visits them in a seeded order.
-    shards    12 MB each   A section is one shard. With files that cannot seek, it is larger, and gives several.
+    parts     | 1 | 2 | 0 | 2 | 0 | 1 | 0 | 1 | 2 | 1 | 2 | 0 | 2 | 0 | 1 |   each belongs to one section
+    sections  Each is a sample from all over the corpus. An epoch visits them in a seeded order.
+    shards    A section is one shard of 12 MB. With files that cannot seek, it is larger, and gives several.
     tokens    A shard loses what is held out or copies validation text, is tokenized, and is kept in the cache.
     rows      Each epoch shuffles a shard's documents, cuts them into rows at a new offset, and shuffles the rows.
 
 No shard depends on the seed, so epochs, ranks and runs share the cache. A `Cursor` names a shard, and counts in it.
-
-A source (`sources.py`, `readers/`, `hub.py`) yields records, of which a `RecordFormat` makes documents. `corpus.py`
-makes the shards, `shards.py` their tokens, and `stream.py` the batches. `splits.py` keeps training and validation apart.
+`corpus.py` makes the shards, `shards.py` their tokens, and `stream.py` the batches. `splits.py` opens a run's data.
 """
 
 from data.batch import Batch
@@ -22,32 +20,3 @@ from data.origin import missing_downloads, without_unused_origin
 from data.records import BadRecord, RecordFormat
 from data.splits import Splits, open_splits
 from data.stream import BatchStream, Cursor, stream_metrics
-
-__all__ = [
-    "BadRecord",
-    "Batch",
-    "BatchStream",
-    "Corpus",
-    "Cursor",
-    "OrderedBatches",
-    "RecordFormat",
-    "Splits",
-    "find_files",
-    "missing_downloads",
-    "open_splits",
-    "read_rows",
-    "stream_metrics",
-    "without_unused_origin",
-]
-
-
-# Until tests/fixtures.py has moved.
-Tally = __import__("collections").Counter
-
-
-def open_corpus(sources, config, name):  # type: ignore
-    from config import Config
-    from data.opening import Opener
-
-    opener = Opener(RecordFormat(Config(data=config)))
-    return opener.join(opener.open(sources), name)

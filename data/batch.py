@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data.records import Encoded
 from model import IGNORED
 
 
@@ -40,19 +39,6 @@ class Batch:
 
         positions = None if self.positions is None else take(self.positions, 0)
         return Batch(take(self.tokens, 0), take(self.targets, IGNORED), positions)
-
-
-def as_row(encoded: Encoded, isolate_documents: bool) -> np.ndarray:
-    """Lay the documents end to end, as one long row."""
-    row = np.zeros((3, len(encoded.ids) - 1), np.int32)
-    row[0] = encoded.ids[:-1]
-    row[1] = encoded.ids[1:]
-    row[1, ~encoded.is_learned[1:]] = IGNORED
-    starts = np.cumsum(encoded.lengths) - encoded.lengths
-    row[2, starts] = 1
-    if isolate_documents:  # nothing that it may see predicts a document's first token
-        row[1, starts[1:] - 1] = IGNORED
-    return row
 
 
 def pack_whole(row: np.ndarray, lengths: np.ndarray, seq_len: int, first: int = 0) -> Iterator[tuple[np.ndarray, int]]:

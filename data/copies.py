@@ -1,19 +1,24 @@
-"""Keeping validation text out of training, even where its copy has other capitals, spaces, or a new beginning.
+"""Holding documents out, and keeping validation text out of training even where its copy is a little different.
 
 Texts are compared by the hashes of short stretches, called shingles. An eighth of them are picked, by their content.
 """
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
+from config import UserError
 from data.corpus import Corpus
 from data.records import Document
 from tokenizer.bpe import cut_text
 
+HELD_OUT_FRACTION = 0.02
+MOST_HELD_OUT = 640_000  # characters, for all the sources of a mixture together
+LONGEST_HELD_OUT = 20_000  # characters from one document, which may be a whole book
 SHINGLE_BYTES = 48  # a short sentence
 MOST_REPEATS = 10  # a shingle that the training sample has more often is a template or a licence, and no copy
 ENOUGH_SHINGLES = 64  # about 600 characters. So much is a copy, however long the two documents are.
@@ -71,13 +76,75 @@ class Keys:
         return b"" if isinstance(document, str) else normalise("".join(self.format.texts(document)))
 
 
+class HeldOut(NamedTuple):
+    """A document that is scored from the character `cut` on, and trained on up to there."""
+
+    document: Document
+    cut: int
+
+
+class HeldOutCorpus(Corpus):
+    """The held-out documents of a training corpus, which are already read."""
+
+    def __init__(self, corpus: Corpus, name: str, held_out: Iterable[HeldOut]) -> None:
+        super().__init__(corpus.sources, corpus.format, name)
+        self.content = [document[cut:] if cut else document for document, cut in held_out]
+
+    def documents(self, counts: Counter[str] | None = None) -> Iterator[Document]:
+        """Yield the documents."""
+        return iter(self.content)
+
+
+def choose_held_out(corpus: Corpus, keys: Keys) -> dict[str, HeldOut]:
+    """Take the sample's documents with the lowest hashes. Only their keys count, so every format takes the same."""
+    sample, fraction = corpus.sample
+    documents: dict[str, Document] = {}
+    lengths: Counter[str] = Counter()  # with all copies
+    for document in sample.content:
+        key = keys.of(document)
+        if key:
+            documents.setdefault(name_of(key), document)
+            lengths[name_of(key)] += len(corpus.format.key(document))
+    share = MOST_HELD_OUT * corpus.scale / sum(map(corpus.format.length, sample.content))
+    budget = lengths.total() * min(share, HELD_OUT_FRACTION / max(fraction, 0.1))
+    chosen = {}
+    for name in sorted(documents):
+        document = documents[name]
+        taken = lengths[name]
+        cut = 0
+        if isinstance(document, str) and (taken > lengths.total() / 5 or len(document) > LONGEST_HELD_OUT):
+            copies = taken / len(document)
+            cut = max(0, len(document) - max(1, round(min(budget / copies, LONGEST_HELD_OUT))))
+            taken = round((len(document) - cut) * copies)
+        chosen[name] = HeldOut(document, cut)
+        budget -= taken
+        if budget < 1:
+            break
+    if len(chosen) == len(documents) and not any(cut for _, cut in chosen.values()):
+        raise UserError("There is too little data to hold any out for validation. Add more, or set data.validation.")
+    return chosen
+
+
+def find_held_out(documents: Iterable[Document], keys: Keys, cuts: dict[str, int]) -> dict[str, HeldOut]:
+    """Return those of the documents that `cuts` names, in the order of their names."""
+    found: dict[str, HeldOut] = {}
+    for document in documents:
+        name = name_of(keys.of(document))
+        if name in cuts and name not in found:
+            found[name] = HeldOut(document, cuts[name] if isinstance(document, str) else 0)
+        if len(found) == len(cuts):
+            break
+    return {name: found[name] for name in sorted(found)}
+
+
 class CopyFilter:
     """Takes out of a corpus's documents what is held out, and what copies the `scored` documents."""
 
-    def __init__(self, corpus: Corpus, keys: Keys, scored: Iterable[Document], cuts: dict[str, int]) -> None:
+    def __init__(self, corpus: Corpus, scored: Iterable[Document], cuts: dict[str, int]) -> None:
         """`cuts` says how many leading characters of each held-out document may be trained on, by its name."""
-        self.keys = keys
+        self.keys = keys = Keys(corpus)
         self.cuts = cuts
+        self.copies = 0  # the documents so far that had a copy in them
         self.names: set[str] = set()
         found = [shingles([])]
         first = 0
@@ -109,11 +176,10 @@ class CopyFilter:
         is_shared = self.hashes.take(places, mode="clip") == hashes[order] if len(self.hashes) else places < 0
         return places[is_shared], owners[order][is_shared], np.bincount(owners, minlength=len(texts))
 
-    def apply(self, documents: list[Document]) -> tuple[list[Document], int]:
-        """Return what may be trained on, and the number of documents that have a copy in them."""
+    def usable(self, documents: list[Document]) -> list[Document]:
+        """Return what may be trained on of the documents."""
         rest = []
         texts = []
-        copies = 0
         for document in documents:
             text = self.keys.of(document)
             name = name_of(text)
@@ -125,17 +191,17 @@ class CopyFilter:
                 rest.append(document)
                 texts.append(text)
             else:
-                copies += cut is None
+                self.copies += cut is None
         places, owners, counts = self._find(texts)
-        is_mostly_copy = np.bincount(owners, minlength=len(rest)) > counts / 2
+        has_copy = np.bincount(owners, minlength=len(rest)) > counts / 2
         distinct = np.unique(np.stack((owners, places)), axis=1)
         pairs, shared = np.unique(np.stack((distinct[0], self.owners[distinct[1]])), axis=1, return_counts=True)
-        has_copy = is_mostly_copy.copy()
         has_copy[pairs[0, shared >= self.enough[pairs[1]]]] = True
         kept = []
         for document, is_touched in zip(rest, has_copy.tolist(), strict=True):
             kept += self._without_copies(document) if is_touched else [document]
-        return kept, copies + int(has_copy.sum())
+        self.copies += int(has_copy.sum())
+        return kept
 
     def _without_copies(self, document: Document) -> list[Document]:
         """Return the stretches of a long text that are a passage away from any shared shingle."""

@@ -3,24 +3,20 @@
 import hashlib
 import heapq
 import pickle
-from array import array
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, chain
 from operator import itemgetter
 from tempfile import SpooledTemporaryFile
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from config import RunError, UserError
+from config import UserError
 from data.records import BadRecord, Document, RecordFormat, repair
-from data.sources import Source
-
-if TYPE_CHECKING:
-    from data.copies import CopyFilter
+from data.sources import Location, Source
 
 # A cursor counts sections and shards, so other sizes would move a stored run's place.
 SHARD_BYTES = 12_000_000
@@ -30,27 +26,7 @@ DOCUMENT_OVERHEAD = 32  # what a document counts for besides its text, so that t
 FINGERPRINT_BYTES = 8_000_000
 MAX_EMPTY_RECORDS = 1_000_000
 
-
-class Part(NamedTuple):
-    """One part of a source."""
-
-    source: Source
-    number: int
-
-    @property
-    def size(self) -> float:
-        """About how many bytes of text it holds."""
-        return self.source.size / self.source.parts
-
-
-class Location(NamedTuple):
-    """Where a record is. Finding its line means reading the file up to it, so that waits for `str`."""
-
-    part: Part
-    number: int
-
-    def __str__(self) -> str:
-        return self.part.source.locate(self.part.number, self.number)
+Part = tuple[Source, int]
 
 
 class Shard(NamedTuple):
@@ -69,10 +45,20 @@ def permutation(count: int, *keys: int) -> np.ndarray:
     return np.random.RandomState([word for key in keys for word in divmod(key, 2**32)]).permutation(count)
 
 
+def size_of(parts: Iterable[Part]) -> float:
+    """Return about how many bytes of text the parts hold."""
+    return sum(source.size / source.parts for source, _ in parts)
+
+
 class Corpus:
     """Sources that are laid end to end, and read as one."""
 
+    holds_ids = False
     scale = 1.0  # in a mixture, its fraction of the memory and of the held-out text
+    first_bad = ""
+    # `Splits` gives a training corpus a function that takes out what may not be trained on, and a hash of that.
+    usable: Callable[[list[Document]], list[Document]] = list
+    left_out = ""
 
     def __init__(self, sources: Sequence[Source], record_format: RecordFormat, name: str, weight: float = 1) -> None:
         self.sources = sources
@@ -83,9 +69,6 @@ class Corpus:
         self.starts = [0, *accumulate(source.size for source in sources)]
         self.size = self.starts[-1]
         self.has_size = all(source.has_size for source in sources)
-        self.holds_ids = sources[0].holds_ids
-        self.filter: CopyFilter | None = None  # takes out what may not be trained on
-        self.first_bad = ""
 
     @cached_property
     def fingerprint(self) -> str:
@@ -95,145 +78,120 @@ class Corpus:
             digest.update(source.digest(FINGERPRINT_BYTES // len(self.sources)) + source.options.text_key.encode())
         return digest.hexdigest()
 
-    @property
-    def shard_bytes(self) -> float:
-        """The size of a shard. All sources of a mixture together take the memory of two single corpora."""
-        return SHARD_BYTES * min(1, 2 * self.scale)
-
     @cached_property
     def sections(self) -> int:
         """The number of sections. Each is about one shard, unless it has to be larger to hold enough parts."""
         probed = [self.sources[bisect_right(self.starts, self.size * n // 16) - 1] for n in range(16) if self.size]
         part_size = sum(source.size / max(1, source.parts) for source in probed) / 16
-        least = self.shard_bytes if self.holds_ids else SHARD_BYTES
-        return max(1, round(self.size / max(least, self.sources[0].slices * part_size)))
+        return max(1, round(self.size / max(SHARD_BYTES, self.sources[0].side_by_side * part_size)))
 
-    def ranges(self, section: int) -> list[tuple[int, int]]:
-        """Return a section's ranges of bytes. The corpus is cut into equal stretches, and it has a slice of each."""
-        stretches = 1 if self.holds_ids and self.sections == 1 else self.sources[0].slices
-        count = stretches * self.sections
-        offsets = np.random.RandomState(0).randint(self.sections, size=stretches).tolist()
-        slices = [
-            stretch * self.sections + (section + offset) % self.sections for stretch, offset in enumerate(offsets)
-        ]
-        return [(self.size * index // count, self.size * (index + 1) // count) for index in slices]
-
-    def parts_between(self, start: int, end: int) -> Iterator[tuple[Source, int, int]]:
-        """Yield each source that has parts which begin in a range of bytes, with the start and the stop of those."""
-        for index in range(bisect_right(self.starts, start) - 1, bisect_left(self.starts, end)):
-            source = self.sources[index]
-            offsets = (max(0, start - self.starts[index]), min(source.size, end - self.starts[index]))
-            first, last = (-(-offset * source.parts // max(1, source.size)) for offset in offsets)  # rounded up
-            if first < last:
-                yield source, first, last
-
-    def slices(self, section: int) -> list[list[Part]]:
-        """Return the parts of each of a section's slices."""
-        slices = [self.parts_between(start, end) for start, end in self.ranges(section)]
-        return [[Part(source, n) for source, first, last in each for n in range(first, last)] for each in slices]
+    def parts_of(self, section: int) -> list[Part]:
+        """Cut the corpus into equal stretches, and return the parts that begin in the section's share of each."""
+        stretches = self.sources[0].side_by_side
+        parts = []
+        for stretch, turn in enumerate(np.random.RandomState(0).randint(self.sections, size=stretches).tolist()):
+            share = stretch * self.sections + (section + turn) % self.sections
+            start, end = (self.size * edge // (stretches * self.sections) for edge in (share, share + 1))
+            for index in range(bisect_right(self.starts, start) - 1, bisect_left(self.starts, end)):
+                source = self.sources[index]
+                offsets = (max(0, start - self.starts[index]), min(source.size, end - self.starts[index]))
+                first, last = (-(-offset * source.parts // max(1, source.size)) for offset in offsets)  # rounded up
+                parts += [(source, number) for number in range(first, last)]
+        return parts
 
     def shards(self, section: int) -> Iterator[Shard]:
-        """Yield a section's documents, unfiltered. Its slices are read side by side, if it is too large to hold."""
-        slices = self.slices(section)
-        size = sum(part.size for parts in slices for part in parts)
-        most = SHARD_BYTES * (4 if self.sources[0].is_remote else SHARDS_AT_ONCE)
+        """Yield all of a section's documents. If it is too large to shuffle at once, its parts go side by side."""
+        parts = self.parts_of(section)
+        at_once = SHARD_BYTES * (4 if self.sources[0].is_remote else SHARDS_AT_ONCE)
+        shard_bytes = SHARD_BYTES * min(1, 2 * self.scale)  # a mixture takes the memory of two single corpora
+        readers = self.sources[0].side_by_side if size_of(parts) > at_once / 8 else 1
         counts: Counter[str] = Counter()
-        readers = [self._read_slice(parts, counts) for parts in slices]
-        stream = heapq.merge(*readers, key=itemgetter(0)) if size > most / 8 else chain(*readers)
+        stream = heapq.merge(*(self._paced(parts[n::readers], counts) for n in range(readers)), key=itemgetter(0))
         start = 0.0
-        while True:
+        is_last = False
+        while not is_last:
             before = counts.copy()
             with SpooledTemporaryFile(3 * SHARD_BYTES) as spool:
-                offsets, length = _spool(stream, spool, most)
-                for source in {part.source for parts in slices for part in parts}:
+                offsets = []
+                length = 0
+                for _, size, document in stream:
+                    offsets.append(spool.tell())
+                    spool.write(pickle.dumps(document))
+                    length += size
+                    if length >= at_once:
+                        break
+                for source, _ in parts:
                     source.check_unchanged()
                 self._check_counts(counts, least=0)
-                is_last = length < most
-                end = 1.0 if is_last else min(1.0, counts["bytes"] / size)
-                hands = np.array_split(permutation(len(offsets), 0), max(1, round(length / self.shard_bytes)))
+                is_last = length < at_once
+                end = 1.0 if is_last else min(1.0, counts["bytes"] / size_of(parts))
+                places = np.array(offsets)[permutation(len(offsets), 0)]
+                hands = np.array_split(places, max(1, round(length / shard_bytes)))
                 edges = np.linspace(start, end, len(hands) + 1).tolist()
                 for index, hand in enumerate(hands):
-                    documents = [_load(spool, offsets[number]) for number in np.sort(hand)]
+                    documents = []
+                    for offset in np.sort(hand).tolist():
+                        spool.seek(offset)
+                        documents.append(pickle.load(spool))  # from this process's own file, which has no name
                     new = counts - before if index == 0 else Counter()
                     ends_section = is_last and index == len(hands) - 1
                     yield Shard(documents, edges[index], edges[index + 1], ends_section, new["bad"], new["repaired"])
-            if is_last:
-                return
             start = end
 
-    def _read_slice(self, parts: list[Part], counts: Counter[str]) -> Iterator[tuple[float, int, Document]]:
-        """Yield each document after its length and the slice's pace, by which all slices end at about one time."""
-        size = sum(part.size for part in parts)
+    def _paced(self, parts: list[Part], counts: Counter[str]) -> Iterator[tuple[float, int, Document]]:
+        """Yield how far the parts have been read, by which all readers end together, with each length and document."""
+        size = size_of(parts)
         total = 0
-        for part in parts:
-            for document in self.read(part, counts):
-                length = self.length(document) + DOCUMENT_OVERHEAD
-                yield total / size, length, document
-                total += length
+        for document in chain.from_iterable(self.read(*part, counts) for part in parts):
+            length = self.format.length(document) + DOCUMENT_OVERHEAD
+            yield total / size, length, document
+            total += length
 
-    def read(self, part: Part, counts: Counter[str]) -> Iterator[Document]:
+    def read(self, source: Source, part: int, counts: Counter[str]) -> Iterator[Document]:
         """Yield the documents of a part, and add to the `counts` of its records and bytes."""
-        part_size = part.size
+        part_size = source.size / source.parts
         done = 0.0
-        for number, record, fraction in part.source.read(part.number):
+        for number, record, fraction in source.read(part):
             counts["records"] += 1
             counts["bytes"] += int((fraction - done) * part_size)
             done = fraction
-            location = Location(part, number)
+            location = Location(source, part, number)
             try:
                 if isinstance(record, BadRecord):
                     raise record
-                document = self.format.read(record, part.source.options.text_key, location)
+                document = self.format.read(record, source.options.text_key, location)
+                counts["empty"] += not document
             except BadRecord as problem:
-                part.source.check_unchanged()  # the likelier cause
-                self.first_bad = self.first_bad or f"{location}: {problem}."
+                source.check_unchanged()  # the likelier cause
                 if self.config.on_bad_record == "error":
                     raise UserError(f"{location}: {problem}. Mend it, or set data.on_bad_record to skip.") from None
+                self.first_bad = self.first_bad or f"{location}: {problem}."
                 counts["bad"] += 1
-                self._check_counts(counts, least=10_000)  # one bad stretch at the start is not enough
-                continue
-            if not document:
-                counts["empty"] += 1
-                self._check_counts(counts, least=10_000)
-            elif isinstance(document, str):
-                repaired = repair(document)
+                document = None
+            if document:
+                repaired = repair(document) if isinstance(document, str) else document
                 counts["repaired"] += repaired is not document
                 yield repaired
             else:
-                yield document
+                self._check_counts(counts, least=10_000)  # one bad stretch at the start is not enough
         counts["bytes"] += int((1 - done) * part_size)
 
     def _check_counts(self, counts: Counter[str], least: int) -> None:
-        share = self.config.max_bad_share
-        if counts["bad"] > max(10, share * max(counts["records"], least)):
-            raise UserError(
-                f"{counts['bad']} of {counts['records']} records are bad, which is over data.max_bad_share "
-                f"({share:.0%}). The first is {self.first_bad}"
-            )
+        if counts["bad"] > max(10, self.config.max_bad_share * max(counts["records"], least)):
+            share = f"{counts['bad']} of {counts['records']} records are bad"
+            raise UserError(f"{share}, which is over data.max_bad_share. The first is {self.first_bad}")
         if counts["empty"] > max(MAX_EMPTY_RECORDS, 0.99 * counts["records"]):
             raise UserError(f"{self.sources[0].name} has over {MAX_EMPTY_RECORDS:,} empty records, the limit.")
-
-    def parts(self) -> Iterator[Part]:
-        """Yield all parts, in source order."""
-        return (Part(source, number) for source in self.sources for number in range(source.parts))
 
     def documents(self, counts: Counter[str] | None = None) -> Iterator[Document]:
         """Yield every document in source order. A training corpus gives only what may be trained on."""
         counts = Counter() if counts is None else counts
-        for part in self.parts():
-            part.source.check_unchanged()
-            documents = self.read(part, counts)
-            yield from chain.from_iterable(map(self.usable, self.groups(documents))) if self.filter else documents
-            part.source.check_unchanged()
+        for source in self.sources:
+            for part in range(source.parts):
+                for group in self.groups(self.read(source, part, counts)):
+                    source.check_unchanged()
+                    yield from self.usable(group)
         self._check_counts(counts, least=0)
-
-    def usable(self, documents: list[Document]) -> list[Document]:
-        """Return the documents without those that are held out, and without copies of validation text."""
-        return self.filter.apply(documents)[0] if self.filter else documents
-
-    def length(self, document: Document) -> int:
-        """Count a document's characters."""
-        return len(document) if isinstance(document, str) else sum(map(len, self.format.texts(document)))
 
     def groups(self, documents: Iterable[Document]) -> Iterator[list[Document]]:
         """Yield the documents in lists of about `GROUP_LENGTH` characters."""
@@ -241,7 +199,7 @@ class Corpus:
         length = 0
         for document in documents:
             group.append(document)
-            length += self.length(document) + DOCUMENT_OVERHEAD
+            length += self.format.length(document) + DOCUMENT_OVERHEAD
             if length >= GROUP_LENGTH:
                 yield group
                 group = []
@@ -255,32 +213,9 @@ class Corpus:
         for section in range(self.sections):
             shard = next(self.shards(section))
             if shard.content:
-                size = sum(part.size for parts in self.slices(section) for part in parts)
-                return shard, 1.0 if self.sections == 1 and shard.is_last else shard.end * size / self.size
+                return shard, shard.end * (size_of(self.parts_of(section)) / self.size if self.sections > 1 else 1)
         raise self.empty_error()
 
     def empty_error(self) -> UserError:
         """Make the error for a corpus that has no documents."""
-        names = ", ".join(source.name for source in self.sources[:3])
-        return UserError(f"There is no usable document in {names}: every record is empty, bad or held out.")
-
-
-def _spool(stream: Iterator[tuple[float, int, Document]], spool: Any, most: int) -> tuple["array[int]", int]:
-    """Put about `most` characters of documents aside. Return where each one is, and their length."""
-    offsets = array("q")
-    total = 0
-    for _, length, document in stream:
-        offsets.append(spool.tell())
-        try:
-            spool.write(pickle.dumps(document))
-        except OSError as error:
-            raise RunError(f"Shuffling needs a temporary file: {error}. Free the disk, or set TMPDIR.") from None
-        total += length
-        if total >= most:
-            break
-    return offsets, total
-
-
-def _load(spool: Any, offset: int) -> Document:
-    spool.seek(offset)
-    return pickle.load(spool)  # from this process's own file, which has no name
+        return UserError(f"There is no usable document in {self.sources[0].name}: all are empty, bad or held out.")

@@ -44,7 +44,9 @@ def list_files(pattern: str, tokenizer_file: str | None = None) -> tuple[list[Pa
 
     def is_data(path: Path) -> bool:
         is_tokenizer = path.name == tokenizer.name and path.resolve() == tokenizer.resolve()
-        return path.is_file() and not (is_tokenizer or path in outputs or is_output_folder(path.parent))
+        return path.is_file() and not (
+            is_tokenizer or path.suffix == ".shard" or path in outputs or is_output_folder(path.parent)
+        )
 
     folders = filter(os.path.isdir, matches)
     inside = {Path(folder, name) for folder in folders for name in glob.glob("**", root_dir=folder, recursive=True)}
@@ -59,7 +61,7 @@ def choose_files(files: list[Path], any_text: bool) -> list[Path]:
     if tokens and not known:
         return tokens
     others = set(files) - set(known) - set(tokens) if any_text else ()
-    return known + [path for path in others if not File(path, ReadOptions()).is_binary()]
+    return known + [path for path in others if not File(path, ReadOptions()).is_binary]
 
 
 def find_files(pattern: str) -> list[Path]:

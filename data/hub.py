@@ -111,7 +111,7 @@ class HubSource(Source):
 
 
 class HubParquet(HubSource):
-    """A part is a row group, which is fetched by range requests. The file's index is fetched when it is first needed."""
+    """A part is a row group, which is fetched by range requests. The index is fetched when it is first needed."""
 
     record_name = "row"
 
@@ -127,7 +127,7 @@ class HubParquet(HubSource):
         return first_rows_of(_call(lambda: _index_of(self), self.name))
 
     @property
-    def parts(self) -> int:
+    def parts(self) -> int:  # type: ignore[override]
         """The number of row groups."""
         return len(self.first_rows) - 1
 
@@ -164,18 +164,14 @@ class HubStream(HubSource):
     """A part is one of the data set's files. With a `limit` there is one part, since that counts from the start."""
 
     has_size = False
-    slices = 8  # `datasets` buffers tens of megabytes for each
+    side_by_side = 8  # `datasets` buffers tens of megabytes for each
 
     def __init__(self, name: str, dataset: Any, limit: int | None) -> None:
         self.name = name
         self.dataset = dataset
         self.limit = limit
+        self.parts = 1 if limit else dataset.num_shards
         self.size = self.parts * 256_000_000
-
-    @property
-    def parts(self) -> int:
-        """The number of files."""
-        return 1 if self.limit else self.dataset.num_shards
 
     def read(self, part: int) -> PartRecords:
         """Yield the records of one file."""

@@ -28,7 +28,7 @@ class Opener:
         self.format = record_format
         self.config = record_format.config.data
         self.commits = dict(commits or {})
-        self.left_out: list[Path] = []  # of the training data's folders
+        self.left_out: list[str] = []  # the files of the training data's folders that give nothing
 
     def training_sources(self, documents: Iterable[Any] | None) -> list[tuple[Any, str, float]]:
         """Return the sources, the name and the weight of each training corpus. Only a mixture has several."""
@@ -60,18 +60,18 @@ class Opener:
     def open_training(self, entries: Any, validation: Sequence[Corpus]) -> list[Source]:
         """Return the sources without those of `validation`, unless that leaves none, as in a test of overfitting."""
         sources = self.open(entries, is_training=True)
-        scored = {source.identity for corpus in validation for source in getattr(corpus, "files", corpus.sources)}
+        scored = {source.identity for corpus in validation for source in corpus.sources}
         return [source for source in sources if source.identity not in scored] or sources
 
     def join(self, sources: list[Source], name: str, weight: float = 1) -> Corpus:
         """Make one corpus of the sources."""
-        names = {source.holds_ids: source.name for source in sources}
+        names = {source.name.lower().endswith(".bin"): source.name for source in sources}
         if len(names) > 1:
             raise UserError(
                 f"{names[True]} holds token ids, and {names[False]} holds text. "
                 "To use both, give each source a weight, or for validation a name."
             )
-        if sources[0].holds_ids:
+        if True in names:
             from data.token_files import TokenCorpus
 
             return TokenCorpus(sources, self.format, name, weight)
@@ -103,7 +103,7 @@ class Opener:
                 else:
                     sources += self.open_files(path, options, is_training)
         if not sources:
-            raise UserError("A source has an empty list as its path. Name at least one file.")
+            raise UserError("A source names no file.")
         return sources
 
     def open_files(self, pattern: str, options: ReadOptions, is_training: bool) -> list[Source]:
@@ -117,7 +117,7 @@ class Opener:
         files = sorted({*named, *choose_files(inside, any_text=not options.columns)})
         if is_training:
             files = without_other_splits(files, pattern) or files
-            self.left_out += sorted({*named, *inside}.difference(files))
+            self.left_out += map(str, sorted({*named, *inside} - {file for file in files if file.stat().st_size}))
         if not files:
             raise UserError(f"{pattern} holds no data files, text or token files.")
         return [open_file(file, options) for file in files]

@@ -3,105 +3,103 @@
 import hashlib
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
 
-from data.batch import Batch, as_row, collate, pack_whole
+from data.batch import Batch, collate, pack_whole
 from data.corpus import Corpus
-from data.records import Document, Encoded
+from data.records import Document
+from data.sources import BYTES_PER_TOKEN
 from model import IGNORED
 from tokenizer import Tokenizer
 
 HASHED_LENGTH = 4_000_000  # a validation set of more characters is recognised by its files
 
 
+@dataclass
 class OrderedBatches:
     """Yields every target once, within the caps in the settings. The counts are complete after the last batch."""
 
-    def __init__(self, corpus: Corpus, tokenizer: Tokenizer, shape: tuple[int, int], limit: int | None = None) -> None:
-        """`shape` is (batch_size, seq_len), and `limit` is the most documents to read."""
-        self.corpus = corpus
-        self.tokenizer = tokenizer
-        self.batch_size, self.seq_len = shape
-        self.limit = limit
-        self.documents = 0
-        self.bytes = 0
-        self.lost = 0.0  # about how many of the bytes the tokens do not stand for
+    corpus: Corpus
+    tokenizer: Tokenizer
+    shape: tuple[int, int]  # (batch_size, seq_len)
+    limit: int | None = None  # the most documents to read
+    documents: int = 0
+    bytes: int = 0
+    lost: float = 0  # about how many of the bytes the tokens do not stand for
 
     def __iter__(self) -> Iterator[Batch]:
         rows = self._rows()
-        if self.corpus.holds_ids:
-            from data.token_files import rows_in_order
-
-            rows = rows_in_order(self)
-        while taken := list(islice(rows, self.batch_size)):
+        while taken := list(islice(rows, self.shape[0])):
             yield collate(taken, max(row.shape[1] for row in taken), self.corpus.config.isolates_documents)
 
     def _rows(self) -> Iterator[np.ndarray]:
-        isolates = self.corpus.config.isolates_documents
-        between = np.array([[self.tokenizer.eos_id], [IGNORED if isolates else self.tokenizer.bos_id], [0]], np.int32)
-        rest = None  # of the group before
-        for encoded in self._encode():
-            row = as_row(encoded, isolates)
-            if self.corpus.format.keeps_whole:
-                yield from (packed for packed, _ in pack_whole(row, encoded.lengths, self.seq_len) if packed.size)
-                continue
-            row = row if rest is None else np.hstack((rest, between, row))
-            end = row.shape[1] - row.shape[1] % self.seq_len
-            yield from (row[:, start : start + self.seq_len] for start in range(0, end, self.seq_len))
-            rest = row[:, end:]
-        if rest is not None and rest.size:
+        corpus = self.corpus
+        seq_len = self.shape[1]
+        room = corpus.config.validation_max_tokens or 2**62
+        if corpus.holds_ids and corpus.config.validation_max_bytes:
+            room = min(room, math.ceil(corpus.config.validation_max_bytes / BYTES_PER_TOKEN))
+        first_target = IGNORED if corpus.config.isolates_documents else self.tokenizer.bos_id
+        rest = between = np.zeros((3, 0), np.int32)
+        for documents in corpus.groups(islice(capped_documents(corpus), self.limit)):
+            encoded = corpus.format.encode(documents, self.tokenizer, seq_len)
+            row = np.hstack((between, corpus.format.as_row(encoded, self.tokenizer)))
+            self._count(documents, row[:, :room], is_whole_text=row.shape[1] <= room and isinstance(documents[0], str))
+            row = row[:, :room]
+            room -= row.shape[1]
+            if corpus.format.keeps_whole:
+                yield from (packed for packed, _ in pack_whole(row, encoded.lengths, seq_len) if packed.size)
+            else:
+                row = np.hstack((rest, row))
+                *full, rest = np.hsplit(row, range(seq_len, row.shape[1] + 1, seq_len))
+                yield from full
+            if isinstance(documents[0], str):  # the next group's first token is a target, too
+                between = np.array([[self.tokenizer.eos_id], [first_target], [0]], np.int32)
+            if not room:
+                break
+        if rest.size:
             yield rest
 
-    def _encode(self) -> Iterator[Encoded]:
-        record_format = self.corpus.format
-        room = (self.corpus.config.validation_max_tokens or math.inf) + 1  # the first token is only an input
-        for documents in self.corpus.groups(islice(capped_documents(self.corpus), self.limit)):
-            encoded = record_format.encode(documents, self.tokenizer, self.seq_len)
-            texts = [text for document in documents for text in record_format.texts(document)]
-            size = sum(len(text.encode()) for text in texts)
-            if len(encoded.ids) > room or record_format.keeps_whole:  # only what counts in the loss counts in the bytes
-                end = int(min(room, len(encoded.ids)))
-                lengths = np.diff(np.minimum(np.cumsum([0, *encoded.lengths]), end))
-                encoded = Encoded(encoded.ids[:end], lengths[lengths > 0], encoded.is_learned[:end], encoded.is_cut)
-                size = self.tokenizer.count_bytes(encoded.ids[encoded.is_learned])
-            self.bytes += size
-            self.lost += size * self.tokenizer.lost_fraction(texts)
-            self.documents += len(encoded.lengths)
-            yield encoded
-            room -= len(encoded.ids)
-            if room <= 0:
-                break
-        if not self.documents:
-            raise self.corpus.empty_error()
+    def _count(self, documents: list[Document], row: np.ndarray, is_whole_text: bool) -> None:
+        texts = [text for document in documents for text in self.corpus.format.texts(document)]
+        targets = row[1, row[1] != IGNORED]
+        size = len("".join(texts).encode()) if is_whole_text else self.tokenizer.count_bytes(targets)
+        unknown = np.count_nonzero(targets == self.tokenizer.special_ids.get("<unk>"))
+        self.lost += size * self.tokenizer.lost_fraction(texts) if texts else unknown
+        self.bytes += size
+        self.documents += int(row[2].sum())
 
 
 def capped_documents(corpus: Corpus) -> Iterator[Document]:
-    """Yield the documents within `data.validation_max_bytes`."""
-    room = corpus.config.validation_max_bytes or math.inf
+    """Yield the documents within `data.validation_max_bytes`. A corpus that has none is refused."""
+    room = corpus.config.validation_max_bytes or 2**62
+    document = None
     for document in corpus.documents():
-        size = sum(len(text.encode()) for text in corpus.format.texts(document))
+        size = len("".join(corpus.format.texts(document)).encode())
         if size >= room:
-            yield document.encode()[: int(room)].decode(errors="ignore") if isinstance(document, str) else document
+            yield document.encode()[:room].decode(errors="ignore") if isinstance(document, str) else document
             return
         room -= size
         yield document
+    if document is None:
+        raise corpus.empty_error()
 
 
 def validation_fingerprint(corpus: Corpus) -> str:
     """Hash what is scored. The text itself decides, so that its format does not matter, unless there is too much."""
     config = corpus.config
     if corpus.holds_ids:
+        spans = [(file.start, file.stop) for file in corpus.sources]  # type: ignore[attr-defined]
         caps = (config.validation_max_bytes, config.validation_max_tokens)
-        spans = [source.identity[1:] for source in corpus.sources]  # type: ignore[index]
         return hashlib.sha256(repr((corpus.fingerprint, spans, caps)).encode()).hexdigest()
     digest = hashlib.sha256(repr(config.validation_max_tokens).encode())
     length = 0
     for document in capped_documents(corpus):
         is_plain = isinstance(document, str) or corpus.format.keeps_whole  # others may know their file's name
         digest.update(ascii(document if is_plain else corpus.format.texts(document)).encode())
-        length += corpus.length(document)
+        length += corpus.format.length(document)
         if length > HASHED_LENGTH:
             digest.update(repr((corpus.fingerprint, config.validation_max_bytes)).encode())
             break

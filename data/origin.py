@@ -1,6 +1,5 @@
 """Downloading the files that a settings file's origin describes: resumably, atomically, and reversibly."""
 
-import hashlib
 import json
 import os
 from collections import Counter
@@ -15,13 +14,13 @@ from tqdm import tqdm
 
 from checkpoint import write_atomically
 from config import DataConfig, UserError, notice, read_json
-from data.corpus import Corpus, Part
+from data.corpus import Corpus
 from data.opening import Opener
 from data.records import RecordFormat
 
 
 def _downloads(config: DataConfig) -> list[tuple[Path, int]]:
-    """Return each file to write, with its number of documents. Validation comes first, so that training avoids it."""
+    """Return each file to write, with its number of documents."""
     if config.origin is None or not _is_one_jsonl_file(config.train):
         return []
     wanted = ((config.validation, config.origin.validation_documents), (config.train, config.origin.train_documents))
@@ -81,11 +80,9 @@ def download_missing(record_format: RecordFormat) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(_beside(path, "lock")):
             if not path.exists():
-                avoid = set()
-                for other in (other for other, _ in _downloads(config) if other.exists()):
-                    lines = _lines(opener.join(opener.open(str(other)), ""), [0, 0, 0])
-                    avoid |= {hashlib.sha256(line).digest() for _, line in lines}
-                _download(corpus, path, count, avoid, opener.commits)
+                # Training starts behind the validation documents, and leaves out any further copies by itself.
+                skip = config.origin.validation_documents * (path == Path(str(config.train)).expanduser())
+                _download(corpus, path, count, skip, saved | {"commits": opener.commits})
         _beside(path, "lock").unlink(missing_ok=True)
 
 
@@ -93,19 +90,18 @@ def _lines(corpus: Corpus, place: list[int]) -> Iterator[tuple[list[int], bytes]
     """Yield each document from a place on as a line of JSON, with the source, part and document that follow it."""
     for index, source in islice(enumerate(corpus.sources), place[0], None):
         for part in range(place[1] if index == place[0] else 0, source.parts):
-            for number, document in enumerate(corpus.read(Part(source, part), Counter()), 1):
+            for number, document in enumerate(corpus.read(source, part, Counter()), 1):
                 if [index, part, number] > place:
                     yield [index, part, number], orjson.dumps(corpus.format.to_record(document)) + b"\n"
 
 
-def _download(corpus: Corpus, path: Path, count: int, avoid: set[bytes], commits: dict[str, str]) -> None:
+def _download(corpus: Corpus, path: Path, count: int, skip: int, noted: dict[str, Any]) -> None:
     """Write to a partial file, note the place after each thousand documents, and rename the file at the end."""
     partial = _beside(path, "partial")
     receipt = _beside(path, "download.json")
-    noted: dict[str, Any] = read_json(receipt) if receipt.exists() and partial.exists() else {}
     if noted.get("origin") != corpus.fingerprint or "place" not in noted or noted["documents"] > count:
-        noted = {"origin": corpus.fingerprint, "commits": commits, "place": [0, 0, 0], "documents": 0, "bytes": 0}
-    lines = (each for each in _lines(corpus, noted["place"]) if hashlib.sha256(each[1]).digest() not in avoid)
+        noted |= {"origin": corpus.fingerprint, "place": [0, 0, 0], "documents": 0, "bytes": 0}
+    lines = islice(_lines(corpus, noted["place"]), 0 if noted["documents"] else skip, None)
     write_atomically(receipt, json.dumps(noted))
     bar = tqdm(desc=path.name, total=count, initial=noted["documents"], unit=" documents", disable=None)
     with bar, open(partial, "ab") as file:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from config import Config
+from model import IGNORED
 from tokenizer import Tokenizer
 
 Document = Any  # what `RecordFormat.read` makes of a record. It can be pickled.
@@ -59,6 +60,14 @@ class Encoded(NamedTuple):
     is_learned: np.ndarray  # (tokens,), whether each counts in the loss
     is_cut: np.ndarray  # (documents,), whether each has lost text, so as to fit a sequence
 
+    def reordered(self, order: np.ndarray) -> "Encoded":
+        """Return the documents in this order."""
+        ends = np.cumsum(self.lengths)
+        spans = [slice(0), *map(slice, (ends - self.lengths)[order].tolist(), ends[order].tolist())]
+        ids = np.concatenate([self.ids[span] for span in spans])
+        is_learned = np.concatenate([self.is_learned[span] for span in spans])
+        return Encoded(ids, self.lengths[order], is_learned, self.is_cut[order])
+
 
 class RecordFormat:
     """Reads records as texts, which run on from one sequence to the next."""
@@ -84,6 +93,10 @@ class RecordFormat:
         """Return all the text of a document."""
         return [document]
 
+    def length(self, document: Document) -> int:
+        """Count a document's characters."""
+        return sum(map(len, self.texts(document)))
+
     def key(self, document: Document) -> str:
         """Return the text by which a document is held out, and by which its copies are recognised."""
         return document
@@ -100,6 +113,18 @@ class RecordFormat:
         ids = np.frombuffer(start + (end + start).join(texts) + end, np.int32)
         lengths = np.array([len(text) + 2 for text in texts])
         return Encoded(ids, lengths, np.ones(len(ids), bool), np.zeros(len(texts), bool))
+
+    def as_row(self, encoded: Encoded, tokenizer: Tokenizer) -> np.ndarray:
+        """Lay the documents end to end, as one long row of the kind that `batch.py` describes."""
+        row = np.zeros((3, len(encoded.ids) - 1), np.int32)
+        row[0] = encoded.ids[:-1]
+        row[1] = encoded.ids[1:]
+        row[1, ~encoded.is_learned[1:]] = IGNORED
+        starts = np.cumsum(encoded.lengths) - encoded.lengths
+        row[2, starts] = 1
+        if self.config.data.isolates_documents:  # nothing that it may see predicts a document's first token
+            row[1, starts[1:] - 1] = IGNORED
+        return row
 
     def count_tokens(self, documents: Sequence[Document], tokenizer: Tokenizer) -> int:
         """Count the tokens that these documents add to an epoch."""

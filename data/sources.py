@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 # A record's line number, the record or a `BadRecord`, and the fraction of its part that has been read.
 PartRecords = Iterator[tuple[int, Any, float]]
 
+BYTES_PER_TOKEN = 4  # a guess at the bytes of text in one token
 EXPANSION = 3  # a guess at the bytes of text in one compressed byte
 RECORDS_PER_PART = 64
 PASSAGE_LENGTH = 3000  # that of a web page, so that one step sees many of the standard library's files
@@ -35,14 +36,9 @@ class Source:
     version: object = None  # changes with every write
     has_size = True  # if not, `size` is a placeholder
     is_remote = False
-    holds_ids = False
-    slices = 32  # how many stretches of such sources are read side by side
+    parts = 1  # which are taken to be of equal size
+    side_by_side = 32  # how many parts of such sources may be open at once
     record_name = "record"
-
-    @property
-    def parts(self) -> int:
-        """The number of parts, which are taken to be of equal size."""
-        return 1
 
     def read(self, part: int) -> PartRecords:
         """Yield the records of one part, always in the same order."""
@@ -60,6 +56,17 @@ class Source:
         """Raise a `UserError` if the content has changed since the source was opened."""
 
 
+class Location(NamedTuple):
+    """Where a record is. Finding its line means reading the file up to it, so that waits for `str`."""
+
+    source: Source
+    part: int
+    number: int
+
+    def __str__(self) -> str:
+        return self.source.locate(self.part, self.number)
+
+
 class InMemory(Source):
     """A list of texts or records."""
 
@@ -67,17 +74,13 @@ class InMemory(Source):
         self.records = records
         self.options = options
         self.name = name
+        self.parts = math.ceil(len(records) / RECORDS_PER_PART)
         self.size = 0
         digest = hashlib.sha256()
         for record in records:
             digest.update(ascii(record).encode())
             self.size += len(str(record))
         self.identity = self._digest = digest.digest()
-
-    @property
-    def parts(self) -> int:
-        """The number of slices of the list."""
-        return math.ceil(len(self.records) / RECORDS_PER_PART)
 
     def read(self, part: int) -> PartRecords:
         """Yield one slice of the list."""

@@ -12,9 +12,8 @@ import numpy as np
 
 from checkpoint import Stage
 from data.batch import Batch, collate, pack_whole
-from data.cache import Cache
 from data.corpus import Corpus, Shard, permutation
-from data.shards import ShardLoader, reorder
+from data.shards import Cache, ShardLoader
 from tokenizer import Tokenizer
 
 
@@ -85,9 +84,10 @@ class CorpusStream:
         fraction = 0.0  # of the first section
         if place is None:
             section, fraction = divmod(self.cursor.epochs % 1 * self.sections, 1)
-            order = permutation(self.sections, self.start.seed, epoch)
-            shard_index = self.loader.find(int(order[int(section)]), fraction)
-            place = self.start._replace(section=int(section), shard=shard_index)
+            place = self.start._replace(section=int(section))
+            if fraction and self.loader.corpus.has_size:
+                texts = self.loader.corpus.shards(int(permutation(self.sections, place.seed, epoch)[place.section]))
+                place = place._replace(shard=next(index for index, each in enumerate(texts) if each.end > fraction))
         shards = self._shards(epoch, place if place.done else place._replace(seq_len=self.start.seq_len))
         current = next(shards, None)
         while current:
@@ -113,12 +113,12 @@ class CorpusStream:
     def _shuffled_rows(self, shard: Shard, epoch: int, place: Place, skipped: float) -> Iterator[tuple[Any, int, int]]:
         """Yield a shard's rows from `place` on, or after the fraction `skipped`, each with how much of all is done."""
         keys = (place.seed, epoch, place.section, place.shard)
-        encoded = reorder(shard.content, permutation(len(shard.content.lengths), *keys))
-        whole = self.loader.as_row(encoded)
+        encoded = shard.content.reordered(permutation(len(shard.content.lengths), *keys))
+        whole = self.loader.corpus.format.as_row(encoded, self.loader.tokenizer)
         keeps_whole = self.loader.corpus.format.keeps_whole
         size = len(encoded.lengths) if keeps_whole else whole.shape[1]
-        done = min(place.done or round(skipped * size), size - 1)
         seq_len = self.loader.seq_len
+        done = min(place.done or round(skipped * size), size - 1)
         if keeps_whole:
             for row, end in pack_whole(whole, encoded.lengths, seq_len, done):
                 self._update(truncated=self.cursor.truncated + int(encoded.is_cut[done:end].sum()))
@@ -126,10 +126,9 @@ class CorpusStream:
                 yield row, done, size
             return
         # The shard is a ring, which each epoch cuts at another offset. What is left over comes last.
+        done = done if place.done else done - done % seq_len
         offset = int(permutation(place.seq_len, *keys, 1)[0])
         order = np.append(permutation(size // place.seq_len, *keys, 2), size // place.seq_len)
-        if skipped:
-            done -= done % seq_len
         for start in range(done, size, seq_len):
             sequence, column = np.divmod(np.arange(start, min(start + seq_len, size)), place.seq_len)
             yield whole.take(order[sequence] * place.seq_len + column + offset, 1, mode="wrap"), start + seq_len, size
@@ -156,7 +155,7 @@ class BatchStream:
         cache: Cache | None = None,
         stages: Iterable[Stage] | None = None,
     ) -> None:
-        """`shape` is (batch_size, seq_len), unless `stages` gives each batch its own. With no `epochs` it is endless."""
+        """`shape` is (batch_size, seq_len), unless `stages` gives one for each batch. No `epochs` is endless."""
         self.corpora = corpora
         self.seq_len = shape[1]
         self.stages = iter(stages or repeat(Stage(1, shape[1], shape[0])))
@@ -166,10 +165,7 @@ class BatchStream:
         self.ahead: deque[Future[tuple[Batch, list[Cursor]] | None]] = deque()
         self.streams = []
         for corpus, cursor in zip(corpora, cursors or [Cursor()] * len(corpora), strict=True):
-            loader_class = ShardLoader
-            if corpus.holds_ids:
-                from data.token_files import TokenLoader as loader_class
-            loader = loader_class(corpus, tokenizer, self.seq_len, cache, self.pools.get("tokenize"))
+            loader = ShardLoader(corpus, tokenizer, self.seq_len, cache, self.pools.get("tokenize"))
             self.streams.append(CorpusStream(loader, cursor, seed, epochs, self.pools.get("shards")))
         self.owed = np.array([stream.cursor.owed for stream in self.streams])
 

@@ -9,10 +9,10 @@ from tqdm import tqdm
 
 from checkpoint import RunFolder
 from config import Config, printable
-from data import Corpus, OrderedBatches
+from data import Corpus
 from data.origin import remove_downloads
+from data.sources import BYTES_PER_TOKEN
 from launch import Plan, World, make_plan
-from model import IGNORED
 from tokenizer import Tokenizer
 
 
@@ -48,7 +48,7 @@ def prepare(config: Config, show: int = 0, limit: int | None = None) -> Iterator
 
 def _describe(corpus: Corpus, tokenizer: Tokenizer, seq_len: int, limit: int | None) -> dict[str, str]:
     if corpus.holds_ids:
-        return {"tokens": f"{sum(source.parts + 1 for source in corpus.sources):,}"}
+        return {"tokens": f"{corpus.size // BYTES_PER_TOKEN:,}"}
     counts: Counter[str] = Counter()
     lengths: Counter[int] = Counter()
     for group in corpus.groups(tqdm(islice(corpus.documents(counts), limit), leave=False, disable=None)):
@@ -72,15 +72,11 @@ def _describe(corpus: Corpus, tokenizer: Tokenizer, seq_len: int, limit: int | N
 
 
 def examples(corpus: Corpus, tokenizer: Tokenizer, seq_len: int) -> Iterator[str]:
-    """Yield the documents as the model sees them, or for token files the sequences."""
-    if corpus.holds_ids:
-        for batch in OrderedBatches(corpus, tokenizer, (1, seq_len)):
-            ids = [*batch.tokens[0].tolist(), int(batch.targets[0, -1])]
-            yield _spell_out([index for index in ids if index != IGNORED], [True] * len(ids), tokenizer)
-        return
+    """Yield the documents as the model sees them, or for token files some sequences."""
     for document in corpus.documents():
         encoded = corpus.format.encode([document], tokenizer, seq_len)
-        yield _spell_out(encoded.ids.tolist(), encoded.is_learned.tolist(), tokenizer)
+        end = seq_len + 1 if corpus.holds_ids else None
+        yield _spell_out(encoded.ids[:end].tolist(), encoded.is_learned.tolist(), tokenizer)
 
 
 def _spell_out(ids: list[int], is_learned: list[bool], tokenizer: Tokenizer) -> str:

@@ -16,7 +16,7 @@ from config import Config, UserError, read_json
 from data import Corpus
 from data.corpus import permutation
 from data.finding import TOKEN_MANIFEST
-from data.shards import ShardLoader, reorder
+from data.shards import ShardLoader
 from data.sources import ReadOptions
 from data.token_files import TokenFile, make_header
 from experiments.preparation import plan_data
@@ -39,7 +39,7 @@ def tokenize(config: Config, folder: Path) -> Iterator[str]:
     except Timeout:
         raise UserError(f"Another `prepare.py --tokenize` is writing {folder}.") from None
     for each in corpora:
-        tokens = sum(TokenFile(folder / name, ReadOptions()).count for name in each["files"])  # which checks them
+        tokens = sum(TokenFile(folder / name, ReadOptions()).stop for name in each["files"])  # which checks them
         yield f"{each['name']}: {tokens:,} tokens in {len(each['files']):,} files"
     yield f"To train on them: --set data.train={folder}"
 
@@ -50,7 +50,7 @@ def _write_folder(config: Config, folder: Path) -> list[dict[str, Any]]:
     if any(corpus.holds_ids for corpus in splits.train):
         raise UserError("data.train already holds token files. --tokenize needs text.")
     recipe = [plan.tokenizer.fingerprint]
-    recipe += [f"{each.fingerprint} {each.weight} {each.filter and each.filter.fingerprint}" for each in splits.train]
+    recipe += [f"{each.fingerprint} {each.weight} {each.left_out}" for each in splits.train]
     path = folder / TOKEN_MANIFEST
     if not path.exists():
         write_atomically(path, json.dumps({"complete": False, "recipe": recipe}))
@@ -84,7 +84,7 @@ def _write_corpus(corpus: Corpus, tokenizer: Tokenizer, folder: Path, prefix: st
                 if path is None:
                     shard = loader.load(section, index)
                     path = folder / (f"{name}-last.bin" if shard.is_last else f"{name}.bin")
-                    ids = reorder(shard.content, permutation(len(shard.content.lengths), 0)).ids
+                    ids = shard.content.reordered(permutation(len(shard.content.lengths), 0)).ids
                     with open(folder / ".partial", "wb") as file:
                         file.write(make_header(ids.dtype.str, len(ids)) + ids.tobytes())
                         file.flush()

@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any
 from checkpoint import Checkpoint
 from config import Config, UserError
 from data import BatchStream, Corpus, Cursor, Splits, open_splits
-from data.cache import Cache
-from data.copies import Keys
-from data.held_out import HeldOutCorpus, find_held_out
+from data.copies import HeldOutCorpus, Keys, find_held_out
 from data.opening import Opener
 from data.origin import download_missing
+from data.shards import Cache
 from data.splits import VERSION
 from launch import addons
 from launch.start import REMEDY, Start
@@ -71,9 +70,9 @@ def context_for_data(config: Config, splits: Splits, tokenizer: Tokenizer, longe
     """Return a context of at most `longest` that holds each document whole, or None if documents may be divided."""
     if not splits.format.keeps_whole:
         return None
-    documents = [document for corpus in splits.train for document in splits.usable_sample(corpus)]
+    documents = [document for sample in splits.samples.values() for document in sample]
     documents += [document for corpus in splits.validation for document in next(corpus.groups(corpus.documents()))]
-    documents.sort(key=splits.train[0].length)
+    documents.sort(key=splits.format.length)
     needed = splits.format.encode(documents[-200:], tokenizer, None).lengths.max() - 1
     return min(longest, 64 * math.ceil(needed / 64))
 
@@ -123,7 +122,7 @@ def validation_of(checkpoint: Checkpoint, config: Config) -> list[Corpus]:
 
 
 def _look_for(corpus: Corpus, stored: dict[str, Any], sources: int) -> Corpus:
-    cuts = stored["held_out"] if stored.get("version") == VERSION and not corpus.holds_ids else None
+    cuts = stored["held_out"] if stored.get("version") == VERSION else None
     found = find_held_out(corpus.documents(), Keys(corpus), cuts) if cuts else {}
     if not cuts or len(found) < len(cuts):
         raise UserError(f"{corpus.sources[0].name} has changed, and not all held-out documents can be found in it.")

@@ -1,7 +1,6 @@
 """Which tokenizer a run uses."""
 
 import json
-import re
 from pathlib import Path
 
 from filelock import FileLock
@@ -53,9 +52,9 @@ def find_tokenizer(config: Config, splits: Splits, write: bool) -> Tokenizer:
         return _tokenizer_of_run_folder(config, splits, write)
     if path.exists():
         return adopt_tokenizer(path, settings.special_tokens)
-    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(settings.file)) and path.suffix != ".json" and not path.parent.exists():
+    if path.suffix.lower() != ".json":  # a Hub name without `hf:` would be taken for the place to save a new one
         raise UserError(
-            f"tokenizer.file is {path}, and there is no such file. For the tokenizer on the Hub, write hf:{path}. "
+            f"tokenizer.file is {path}, and there is no such file. For a tokenizer on the Hub, write hf:{path}. "
             "To train a new one and save it there, end the name in .json."
         )
     if not write:
@@ -101,11 +100,11 @@ def _tokenizer_of_token_files(splits: Splits, path: Path | None, settings: Token
                 "They bring their own, so leave tokenizer.file out."
             )
         return own
-    if corpora[0].files[0].path.with_name("meta.pkl").exists():  # such ids would pass as those of any tokenizer
-        raise UserError(f"{corpora[0].files[0].name} lies beside a meta.pkl. {ABOUT_META_PKL}")
+    if corpora[0].sources[0].path.with_name("meta.pkl").exists():  # such ids would pass as those of any tokenizer
+        raise UserError(f"{corpora[0].sources[0].name} lies beside a meta.pkl. {ABOUT_META_PKL}")
     if path is None or not path.exists():
         raise UserError(
-            f"{corpora[0].files[0].name} holds token ids, so tokenizer.file has to name the existing tokenizer that "
+            f"{corpora[0].sources[0].name} holds token ids, so tokenizer.file has to name the existing tokenizer that "
             "wrote them. For the GPT-2 files of nanoGPT and llm.c, that is hf:openai-community/gpt2."
         )
     return adopt_tokenizer(path, end_of_text_names(path) | settings.special_tokens)

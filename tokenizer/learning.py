@@ -75,12 +75,6 @@ def adopt_tokenizer(path: Path, renamed: dict[str, str]) -> Tokenizer:
     return Tokenizer(backend.to_str(), Conventions(NATIVE_TEMPLATE, *names[:3]))
 
 
-def count_entries(file: str | None) -> int | None:
-    """Return the vocabulary size of `tokenizer.file`, before a run appends its special tokens, if there is one."""
-    path = locate_tokenizer(file) if file else None
-    return max(read_backend(path).get_vocab().values()) + 1 if path and path.exists() else None
-
-
 def end_of_text_names(path: Path) -> dict[str, str]:
     """For a tokenizer without `<s>` or `</s>`, the renaming to the end-of-text token that its token files have."""
     backend = read_backend(path)

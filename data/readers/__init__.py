@@ -1,9 +1,11 @@
 """The file formats. A file's ending decides which one reads it."""
 
+import math
 import re
 from pathlib import Path
 
 from config import UserError
+from data.readers import file as files
 from data.readers.file import File, Reader, ending_of
 from data.readers.json_records import read_json_lines, read_json_values
 from data.readers.table import find_header, read_table
@@ -31,7 +33,7 @@ def open_file(path: Path, options: ReadOptions) -> Source:
     """Open a file with the reader for its format. Any ending that has none means plain text."""
     file = File(path, options)
     ending = ending_of(path)
-    head = file.head()
+    head = file.head
     for pattern, mistake in MISTAKES.items():
         if re.match(pattern, head):
             raise UserError(f"{path} is {mistake}.")
@@ -53,10 +55,11 @@ def open_file(path: Path, options: ReadOptions) -> Source:
             file.reader = read_table
     if file.reader is read_json_lines and re.match(r"\{\s*\n|\[(?!.*\]\s*\n\s*\{)", head):
         file.reader = read_json_values
+    if file.reader is read_json_lines and file.can_seek:
+        file.parts = math.ceil(file.stored_size / files.PART_BYTES)
     if file.reader:
-        file.has_lines = file.reader is read_json_lines
         return file
-    if file.is_binary():
+    if file.is_binary and ending not in (".txt", ".md"):
         endings = ", ".join((*READERS, *COLUMNAR_ENDINGS))
         raise UserError(f"{path} is a binary file of an unknown kind. The known endings are {endings}, and .bin.")
     return TextFile(path, options)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
@@ -48,11 +47,7 @@ class ParquetFile(File):
         self.size = self.stored_size * EXPANSION
         with self._open() as table:
             self.first_rows = first_rows_of(table.metadata)
-
-    @property
-    def parts(self) -> int:
-        """The number of row groups."""
-        return len(self.first_rows) - 1
+        self.parts = len(self.first_rows) - 1
 
     def read(self, part: int) -> PartRecords:
         """Yield the rows of one row group."""
@@ -71,10 +66,9 @@ class ParquetFile(File):
 class ArrowFile(File):
     """A file of `save_to_disk` or Feather. It is memory-mapped, so passing over a record batch costs little."""
 
-    @cached_property
-    def parts(self) -> int:
-        """The number of record batches."""
-        return sum(1 for _ in self._batches(0))
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        super().__init__(path, options)
+        self.parts = sum(1 for _ in self._batches(0))
 
     def read(self, part: int) -> PartRecords:
         """Yield the rows of one record batch."""

@@ -3,7 +3,6 @@
 import hashlib
 import io
 import json
-import math
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -78,7 +77,7 @@ class File(Source):
 
     record_name = "line"
     reader: Reader | None = None
-    has_lines = False
+    version: tuple[int, int, int]
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
         if not path.is_file():
@@ -90,7 +89,6 @@ class File(Source):
         self.stored_size = status.st_size
         self.identity = (status.st_dev, status.st_ino)
         self.version = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        self._whole_digest = b""
         self._lines_before: dict[int, int] = {0: 0}  # by part
         with open(path, "rb") as file:
             head = file.read(HEAD_BYTES)
@@ -103,33 +101,16 @@ class File(Source):
         self.encoding = json.detect_encoding(head).removesuffix("-sig")  # the readers drop BOMs, wherever they are
         has_only_carriage_returns = b"\r" in head[:-1] and b"\n" not in head
         self.can_seek = not self.is_compressed and self.encoding == "utf-8" and not has_only_carriage_returns
-
-    @property
-    def parts(self) -> int:
-        """The number of byte ranges."""
-        return math.ceil(self.stored_size / PART_BYTES) if self.has_lines and self.can_seek else 1
-
-    def head(self) -> str:
-        """Return the first few thousand characters, from the first one that is not blank."""
-        with open(self.path, "rb") as file:
-            content = io.BufferedReader(Unpacked(file, self.path)) if self.is_compressed else file
-            return content.read(HEAD_BYTES).decode(self.encoding, "replace").lstrip("\ufeff \t\r\n")
-
-    def is_binary(self) -> bool:
-        """Say whether the file begins with characters that text does not have."""
-        head = self.head()
-        return head.startswith("%PDF") or bool(re.search(r"[\x00-\x06]", head))
-
-    def start_of(self, file: BinaryIO, part: int) -> int:
-        """Return the byte at which a part's first line begins, or the end of its range if no line begins in it."""
-        start = self.stored_size * part // self.parts
-        end = self.stored_size * (part + 1) // self.parts
-        return file.seek(start - 1) + len(file.readline(end - start + 1)) if start else 0
+        text = head.decode(self.encoding, "replace").lstrip("\ufeff \t\r\n")
+        self.is_binary = bool(re.search(r"[\x00-\x06]|^%PDF", text))
+        self.head = text[:300]
 
     def read_bytes(self, file: BinaryIO, part: int) -> bytes:
-        """Return the whole lines of a part."""
-        start = file.seek(self.start_of(file, part))
-        data = file.read(self.stored_size * (part + 1) // self.parts - start)
+        """Return the lines that begin in a part's range of bytes."""
+        start, end = (self.stored_size * edge // self.parts for edge in (part, part + 1))
+        file.seek(max(0, start - 1))
+        file.readline(end - start + 1 if start else 0)
+        data = file.read(end - file.tell())
         return data + file.readline(MAX_RECORD_BYTES) if data and not data.endswith(b"\n") else data
 
     @contextmanager
@@ -153,10 +134,9 @@ class File(Source):
     def read(self, part: int) -> PartRecords:
         """Yield the records of a part, numbered from its first line."""
         assert self.reader
-        is_whole = self.parts == 1
         with self.open(part) as (stream, file):
             for number, record in self.reader(stream, self.options):
-                yield number, record, file.tell() / self.stored_size if is_whole else 0
+                yield number, record, file.tell() / self.stored_size if self.parts == 1 else 0
 
     def locate(self, part: int, number: int) -> str:
         """Name the file, and the line counted from its start."""
@@ -173,7 +153,6 @@ class File(Source):
         with open(self.path, "rb", buffering=0) as file:
             if self.stored_size <= max(budget, 2 * HEAD_BYTES):
                 digest.update(file.read())
-                self._whole_digest = self._whole_digest or digest.digest()
                 return digest.digest()
             gaps = max(budget // HEAD_BYTES, 1)
             for block in range(gaps + 1):
@@ -182,9 +161,7 @@ class File(Source):
         return digest.digest()
 
     def check_unchanged(self) -> None:
-        """Refuse a file that has been written to. A small one may be written again with the same bytes."""
+        """Refuse a file that has been written to."""
         status = self.path.stat() if self.path.exists() else None
-        if status and (status.st_size, status.st_mtime_ns) == self.version[:2]:
-            return
-        if not (status and self._whole_digest and File.digest(self, self.stored_size) == self._whole_digest):
+        if not status or (status.st_size, status.st_mtime_ns) != self.version[:2]:
             raise UserError(f"{self.name} changed during the run. Restore it, and start the same command again.")

@@ -4,16 +4,15 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TextIO
 
 from data.readers import file as files
-from data.readers.file import UNDECODED_BYTE, File, Records, encoding_error, ending_of
+from data.readers.file import UNDECODED_BYTE, File, encoding_error, ending_of
 from data.sources import PartRecords, ReadOptions
 
 PROSE_ENDINGS = (".txt", ".text", ".raw", "")  # in other files, END_OF_TEXT is only being written about
 END_OF_TEXT = r"<\|endoftext\|>|<\|end_of_text\|>"
 LONGEST_WHOLE = 2**20  # a longer text is cut into pieces the size of a part, so that it can be shuffled
-CUT_SEARCH = 4096  # how far to look for a good place to cut
 
 
 class TextFile(File):
@@ -28,72 +27,62 @@ class TextFile(File):
         if knows_end_of_text and not options.separator and ending_of(path) in PROSE_ENDINGS:
             breaks.append(END_OF_TEXT)
         self.breaks = "|".join(breaks) or r"\A(?!)"  # the pattern between two documents
-
-    @property
-    def parts(self) -> int:
-        """The number of byte ranges. A file that may be one short document has one."""
-        is_cut = self.can_seek and (self.is_divided or self.stored_size > LONGEST_WHOLE)
-        return math.ceil(self.stored_size / files.PART_BYTES) if is_cut else 1
+        if self.can_seek and self.stored_size > LONGEST_WHOLE:
+            with open(path, "rb") as file:
+                self.is_divided |= bool(re.search(self.breaks.encode(), file.read(LONGEST_WHOLE)))
+        if self.can_seek and (self.is_divided or self.stored_size > LONGEST_WHOLE):
+            self.parts = math.ceil(self.stored_size / files.PART_BYTES)
 
     def digest(self, budget: int) -> bytes:
         """Return a hash of the file and of how it is divided."""
         return super().digest(budget) + repr(self.options.separator or [self.options.text_unit]).encode()
 
-    def start_of(self, file: BinaryIO, part: int) -> int:
-        """Return the byte at which a part begins. The parts on both sides find the same one, so no index is needed."""
+    def read_bytes(self, file: BinaryIO, part: int) -> bytes:
+        """Return the whole documents of a part."""
+        end = self._start_of(file, part + 1)
+        return file.read(end - file.seek(self._start_of(file, part)))
+
+    def _start_of(self, file: BinaryIO, part: int) -> int:
+        """The parts on both sides of a cut find the same one, so no index is needed."""
         offset = self.stored_size * part // self.parts
         if part in (0, self.parts):
             return offset
-        start = max(0, offset - 2 * len(self.breaks))  # `offset` may be inside a separator
-        for length in (CUT_SEARCH, LONGEST_WHOLE):
-            file.seek(start)
-            match = re.search(self.breaks.encode(), file.read(length))
-            if match:
-                return start + match.start()
-        file.seek(max(0, self.stored_size - LONGEST_WHOLE))
-        if start >= file.tell() and re.search(self.breaks.encode(), file.read()):  # a short last document
-            return self.stored_size
+        if self.is_divided:
+            start = file.seek(max(0, offset - 2 * len(self.breaks)))  # `offset` may be inside a separator
+            match = re.search(self.breaks.encode(), file.read(LONGEST_WHOLE))
+            if match or start + LONGEST_WHOLE >= self.stored_size:
+                return start + match.start() if match else self.stored_size
         file.seek(offset)
-        ahead = file.read(min(CUT_SEARCH, self.stored_size // self.parts))
+        ahead = file.read(min(4096, self.stored_size // self.parts))
         in_character = len(ahead) - len(ahead.lstrip(bytes(range(0x80, 0xC0))))  # UTF-8's continuation bytes
         return offset + max(in_character, _place_to_cut(ahead.decode("latin-1")))
-
-    def read_bytes(self, file: BinaryIO, part: int) -> bytes:
-        """Return the whole documents of a part."""
-        end = self.start_of(file, part + 1)
-        return file.read(end - file.seek(self.start_of(file, part)))
 
     def read(self, part: int) -> PartRecords:
         """Yield the documents of a part."""
         line = 1
         with self.open(part) as (stream, file):
-            for text in self._stretches(iter(lambda: stream.read(files.PART_BYTES), ""), part == self.parts - 1):
+            for text in self._stretches(stream, is_end=part == self.parts - 1):
                 fraction = file.tell() / self.stored_size if self.parts == 1 else 0
-                for number, record in self._split(text, line):
-                    yield number, record, fraction
-                line += text.count("\n")
+                pieces = re.split(f"({self.breaks})", text)  # document, break, document, ...
+                for index, piece in enumerate(pieces):
+                    if index % 2 == 0 and piece.strip():
+                        start, end = _without_blank_lines(piece) if self.is_divided or pieces[1:2] else (0, len(piece))
+                        bad_byte = UNDECODED_BYTE.search(piece)
+                        number = line + piece.count("\n", 0, bad_byte.start() if bad_byte else start)
+                        yield number, encoding_error(piece) if bad_byte else piece[start:end], fraction
+                    line += piece.count("\n")
 
-    def _stretches(self, chunks: Iterator[str], is_end: bool) -> Iterator[str]:
-        """Join the chunks, and cut them anew: at the last break, or else inside a document that is too long."""
+    def _stretches(self, stream: TextIO, is_end: bool) -> Iterator[str]:
+        """Cut a file that cannot seek at its breaks, or else inside a document that is too long."""
         pending = ""
-        for chunk in chunks:
+        while chunk := stream.read(files.PART_BYTES):
             pending = (pending + chunk).lstrip("\ufeff").replace("\n\ufeff", "\n")
             if self.parts == 1 and len(pending) > LONGEST_WHOLE:
                 end = max((match.start() for match in re.finditer(self.breaks, pending)), default=0)
-                end = end or files.PART_BYTES + _place_to_cut(pending[files.PART_BYTES :][:CUT_SEARCH])
+                end = end or files.PART_BYTES + _place_to_cut(pending[files.PART_BYTES :][:4096])
                 yield pending[:end]
                 pending = pending[end:]
         yield pending.rstrip("\n") if is_end and not self.is_divided else pending
-
-    def _split(self, text: str, line: int) -> Records:
-        pieces = re.split(f"({self.breaks})", text)  # document, break, document, ...
-        for index, piece in enumerate(pieces):
-            if index % 2 == 0 and piece.strip():
-                start, end = _without_blank_lines(piece) if self.is_divided or pieces[1:2] else (0, len(piece))
-                problem = encoding_error(piece)
-                bad_byte = UNDECODED_BYTE.search(piece) if problem else None
-                yield line + piece.count("\n", 0, bad_byte.start() if bad_byte else start), problem or piece[start:end]
-            line += piece.count("\n")
 
 
 def _place_to_cut(text: str) -> int:

@@ -16,6 +16,7 @@ class MockHub(ThreadingHTTPServer):
         self.commits, self.branches = {}, {}
         self.api_calls = self.sent = 0
         self.faults = {}  # for a part of a path, the statuses of its next answers. 0 breaks off half way.
+        self.fault_headers = {}
 
     def upload(self, files, branch="main"):
         commit = self.branches[branch] = hashlib.sha1(repr(files).encode()).hexdigest()
@@ -31,7 +32,7 @@ class Handler(BaseHTTPRequestHandler):
         due = (left for part, left in hub.faults.items() if left and part in path and self.command == "GET")
         self.fault = next(due, [None]).pop(0)
         if self.fault or not (route := ROUTE.fullmatch(path)):
-            return self.answer(self.fault or 404, {})
+            return self.answer(self.fault or 404, {}, hub.fault_headers if self.fault else {})
         name, kind, revision, inside = (unquote(part or "") for part in route.groups())
         commit = hub.branches.get(revision or "main", revision)
         if name == "absent":

@@ -5,16 +5,20 @@ import runpy
 import peft
 import pytest
 import torch
-from fixtures import ROOT, assert_same_run, corpus_of, documents_of, write_jsonl
+from corpora import corpus_of, documents_of, format_of, splits_of
+from fixtures import ROOT, assert_same_run, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from config import GenerationConfig, UserError, get_config
-from data import OrderedBatches, show_examples
+from data import OrderedBatches
+from data.origin import download_missing
+from experiments.preparation import examples
 from generation import Chat
 from interop import export_model, load_model
 from model import IGNORED
-from tokenizer import ChatEncoder, Message, Tokenizer
-from tokenizer.chat import PLAIN_TEMPLATE
+from tokenizer import Tokenizer
+from tokenizer.chat import ChatEncoder, Message
+from tokenizer.templates import PLAIN_TEMPLATE
 from training import Trainer, train_model
 
 SEARCHING = [
@@ -33,7 +37,7 @@ def turns(*pairs):
 
 def rendered(tmp_path, tokenizer, record, seq_len=200, **settings):
     corpus = corpus_of(write_jsonl(tmp_path / "chat.jsonl", [record]), format="chat", **settings)
-    return next(show_examples(corpus, tokenizer, seq_len, 1))
+    return next(examples(corpus, tokenizer, seq_len))
 
 
 @pytest.mark.parametrize(
@@ -81,6 +85,7 @@ def test_control_ids_appear_only_where_the_code_puts_them(tokenizer):
         (turns(("wizard", "q")), "unknown role 'wizard'"),
         (turns(("user", "q"), ("assistant", "")), "no answer"),
         ({"q": 1}, "'q'"),
+        ({"prompt": "q", "response": "a", "story": "The heron stood in the river all day long."}, "'story'"),
     ],
 )
 def test_bad_chats_name_their_line(tmp_path, record, message):
@@ -103,6 +108,42 @@ def test_over_long_conversations_keep_an_answer_and_are_counted(tmp_path, tokeni
         configure(data={"train": path, "validation": path, "format": "chat", "workers": 0}, training__max_steps=2)
     )
     assert results["data/truncated_conversations"] == 8 and 0 < results["train/loss"] < 6
+
+
+def test_the_context_is_chosen_to_hold_the_rows_and_a_given_one_says_how_many_it_cuts(
+    tmp_path, configure, base_settings
+):
+    rows = [turns(("user", f"{n}"), ("assistant", "z" * 10 * n)) for n in range(1, 13)]  # a token for each letter
+    data = {"train": (path := write_jsonl(tmp_path / "a.jsonl", rows)), "validation": path, "format": "chat"}
+    model = {key: value for key, value in base_settings["model"].items() if key != "seq_len"}
+    for changes, seq_len, line in (
+        ({"model": model}, 128, "12 documents"),
+        ({}, 32, "12 documents, 10 rows cut to fit the context"),
+    ):
+        plan = Trainer(configure(f"{seq_len}", data=data, **changes)).plan
+        assert (plan.config.model.seq_len, plan.splits.summary(plan.tokenizer, seq_len)["data"]) == (seq_len, line)
+
+
+def test_a_cut_keeps_the_markers_of_every_turn(tmp_path, tokenizer):
+    template = "{% for m in messages %}<s>{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
+    template += "{% if add_generation_prompt %}<s>a:{% endif %}"
+    labelled = Tokenizer(tokenizer.definition, dataclasses.replace(tokenizer.conventions, chat_template=template))
+    record = turns(("system", "S"), ("user", "q" * 60 + "j"), ("assistant", "z"))
+    assert rendered(tmp_path, labelled, record, 19) == "<s>s:S</s><s>u:qqqqqj</s><s>a:⟦z</s>⟧"
+    record = turns(("user", "x" * 30), ("assistant", "y"), ("user", "q"), ("assistant", "z"))
+    record["messages"][1]["weight"] = 0
+    assert rendered(tmp_path, tokenizer, record, 12) == "<s><user>q<ai>⟦z</s>⟧"
+    assert rendered(tmp_path, tokenizer, {"prompt": "🙂" * 30, "response": "z"}, 11) == "<s><user>🙂<ai>⟦z</s>⟧"
+
+
+def test_context_stays_context_when_downloaded_and_held_out(tmp_path, tokenizer):
+    records = [turns(("user", f"{n}"), ("assistant", "no"), ("user", "q"), ("assistant", "a")) for n in range(9)]
+    for record in records:
+        record["messages"][1]["weight"] = 0
+    origin = {"source": write_jsonl(tmp_path / "a.jsonl", records), "train_documents": 9}
+    download_missing(format_of(train=tmp_path / "b.jsonl", format="chat", origin=origin))
+    (held_out,) = splits_of(tmp_path / "b.jsonl", format="chat").validation
+    assert next(examples(held_out, tokenizer, 99)).endswith("<ai>no</s><user>q<ai>⟦a</s>⟧")
 
 
 def test_other_templates(tmp_path, tokenizer):

@@ -13,21 +13,18 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from fixtures import ROOT, corpus_of, documents_of, write_jsonl
+from corpora import as_jsonl, corpus_of, documents_of, shard_documents
+from fixtures import ROOT, write_jsonl
 from hypothesis import given
 from hypothesis import strategies as st
 from xopen import zstd
 
 from config import UserError
-from data import Cursor, Tally
-from data.readers import FORMATS, lines
-from data.text import shuffling
+from data import corpus as corpus_module
+from data import read_rows
+from data.readers import READERS, file
 
 TEXTS = ["2021-03-04", "123", 'a "quoted", café;\nsecond line', "raw \u2028 separator 🙂"]
-
-
-def as_jsonl(texts, key="text"):
-    return "".join(json.dumps({key: text}, ensure_ascii=False) + "\n" for text in texts)
 
 
 def as_table(texts, delimiter=","):
@@ -73,6 +70,8 @@ AS_PEOPLE_SAVE_THEM = {
     "padded.csv": lambda texts: (
         as_table(texts).replace("id,", "id, ").replace("\r\n0,", "\r\n0, ").replace("\r\n2,", "\r\n2, ").encode()
     ),
+    "lines.txt": lambda texts: as_jsonl(texts).encode(),
+    "table.txt": lambda texts: as_table(texts, "\t").encode("utf-16"),
     "pasted.csv": lambda texts: f"```csv\n{as_table(texts)}```\n".encode(),
     "joined.csv": lambda texts: as_table(texts[:2]).encode("utf-8-sig") + as_table(texts[2:]).encode("utf-8-sig"),
 }
@@ -86,9 +85,9 @@ def test_every_form_gives_the_same_texts(tmp_path, name):
 
 @pytest.mark.parametrize("kind", [*KINDS, "line", "paragraph", "file", "inline"])
 @given(data=st.data())
-def test_any_documents_in_any_files_arrive_once_per_epoch(monkeypatch, kind, data):
-    monkeypatch.setattr(lines, "PART_BYTES", data.draw(st.integers(3, 200)))
-    monkeypatch.setattr(shuffling, "WINDOW_LENGTH", data.draw(st.integers(1, 1000)))
+def test_any_documents_in_any_files_are_in_one_shard_each(monkeypatch, kind, data):
+    monkeypatch.setattr(file, "PART_BYTES", data.draw(st.integers(3, 200)))
+    monkeypatch.setattr(corpus_module, "SHARD_BYTES", data.draw(st.integers(1, 1000)))
     plain = kind in ("line", "paragraph", "file")
     characters = st.characters(codec="utf-8", exclude_characters="\r\ufeff" + "\n" * plain)
     text = st.text(characters, max_size=30).map(lambda body: f"doc {body}.")
@@ -99,12 +98,7 @@ def test_any_documents_in_any_files_arrive_once_per_epoch(monkeypatch, kind, dat
             Path(folder, f"{index}{'.txt' if plain else kind}").write_bytes(content)
         source = [{"inline": texts} for texts in files] if kind == "inline" else folder
         corpus = corpus_of(source, text_unit=kind if plain else "file")
-        groups = list(shuffling.shuffled_groups(corpus, 1, Cursor(), epochs=2))
-    for epoch in range(2):
-        arrived = Counter(text for group in groups if group.window.epoch == epoch for text in group.documents)
-        assert arrived == Counter(text for texts in files for text in texts)
-    marks = [mark for group in groups for mark in group.epochs]
-    assert marks == sorted(marks) and marks[-1] == 2
+        assert Counter(shard_documents(corpus)) == Counter(text for texts in files for text in texts)
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
@@ -113,13 +107,17 @@ def test_a_table_of_one_column_has_no_delimiter(tmp_path, name):
     assert documents_of(tmp_path / name) == ["First, a\tb; c,", 'She said,"no"', 'two\nlines, "quoted"']
 
 
-def test_globs_folders_and_what_is_left_out(tmp_path, capsys):
-    (folder := tmp_path / "set [1]" / "deep").mkdir(parents=True)
-    write_jsonl(folder / "b.jsonl", ["b"])
-    write_jsonl(folder / "a.jsonl", ["a"])
-    (folder / "README.md").write_text("about the data")
-    assert documents_of(folder / "*.jsonl") == documents_of(tmp_path) == ["a", "b"]
-    assert "README.md" in capsys.readouterr().err
+def test_rows_come_with_all_their_fields_and_their_lines(tmp_path, scaled_down):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"Question": n, "x": [n]} for n in range(50)])
+    assert list(read_rows(path, ["question"])) == [
+        (f"{path}, line {n + 1}", {"Question": n, "x": [n]}) for n in range(50)
+    ]
+
+
+@pytest.mark.parametrize("text", ["Dear Ann,\nwell, then,\nbye", "a\nb, c", "f(a,b)\ng(c,d)", "one\n\ntwo"])
+def test_a_quoted_field_may_have_lines_with_commas(tmp_path, text):
+    (tmp_path / "a.csv").write_text(f'id,text\n1,"{text}"\n')
+    assert documents_of(tmp_path / "a.csv") == [text]
 
 
 @pytest.mark.parametrize(
@@ -128,17 +126,28 @@ def test_globs_folders_and_what_is_left_out(tmp_path, capsys):
         ("a.jsonl", b'{"body": "x", "id": 1}', r"line 1.*'text'.*\['body', 'id'\]"),
         ("a.jsonl", b'{"text": "a"},\n', "line 1.*trailing comma"),
         ("a.jsonl", b'{"text": "a", }\n', "line 1.*trailing comma"),
-        ("a.jsonl", b'```json\n{"text": "a"}', "line 1.*Markdown fences"),
+        ("a.jsonl", b'```json\n{"text": "a"}', "line 1.*Markdown fence"),
         ("a.csv", b"id,body\n1,x\n", "no column 'text'.*id,body"),
         ("a.csv", b"id,text\n1,x\n2,y,z\n", "line 3: 3 fields"),
-        ("a.csv", b'id,text\n1,"x\n2,y\n', "line 2: broken quoting"),
-        ("a.csv", b'text\n"Go," she said\n', "line 2: broken quoting .the line's end expected"),
+        ("a.csv", b'id,text\n1,"x\n2,y\n', "line 2: the quoting is broken"),
+        ("a.csv", b'text\n"Go," she said\n', "line 2: the quoting is broken"),
+        ("a.csv", b"id,text,label\n1,first line\nsecond line of it,pos\n2,fine,neg\n", "line 2: 2 fields"),
+        ("a.csv", b'id,text\n1,"Hello, she said\n2,second\n3,the end."\n4,x\n', "line 2: a quote runs on"),
+        ("a.csv", b'text,label\n"Hello,pos\nsecond,neg\nthe end.",pos\n', "line 2: a quote runs on"),
+        ("a.jsonl", b'{"text": ' + b"[" * 100_000, "line 1.*limit is about 1,000 levels"),
+        ("a.json", b'[{"text": "a"},\n' + b"[" * 100_000, "line 2.*limit is about 1,000 levels"),
+        ("a.jsonl", b'{"text": ' + b"[" * 990 + b"]" * 990 + b"}", "line 1.*must be a string"),
+        ("a.jsonl", b'{"messages": []}', "set data.format to chat"),
+        *(
+            (f"a.{ending}.gz", gzip.compress(b"\n" * 10**6) * 10_000, "4 MB of blank lines, the limit")
+            for ending in ("txt", "json")
+        ),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1\noid", "Git LFS pointer"),
         ("a.jsonl.gz", b"\n<!DOCTYPE html><title>403", "HTML page"),
         ("a.parquet", as_parquet(TEXTS)[:-20], "cut off"),
         ("a.json", b'[{"text": "a"},\n{"text": "b', "line 2.*cut off"),
         ("a.json", b'[{"text": "a"},\n', "cut off"),
-        ("a.jsonl.gz", KINDS["a.jsonl.gz"](TEXTS)[:20] + bytes(99), "(damaged|cut-off) archive"),
+        ("a.jsonl.gz", KINDS["a.jsonl.gz"](TEXTS)[:20] + bytes(99), "damaged or cut-off archive"),
         ("a.dat", b"ab\1\2\0\0", "binary file of an unknown kind"),
         ("a.jsonl", '{"text": "a"}\n{"text": "café"}'.encode("cp1252"), "line 2.*legacy encoding"),
         ("a.txt", "a\ncafé".encode("cp1252"), "line 2.*legacy encoding"),
@@ -154,14 +163,14 @@ def test_the_cause_is_named(tmp_path, name, content, message):
 
 @pytest.mark.parametrize("bad", ['{"text": "cut', '{"text": "a"}{"text": "b"}', '{"text": null}', '{"text": 7}', "[1]"])
 def test_a_bad_record_is_located_or_counted(tmp_path, monkeypatch, bad):
-    monkeypatch.setattr(lines, "PART_BYTES", 64)
+    monkeypatch.setattr(file, "PART_BYTES", 64)
     (path := tmp_path / "a.jsonl").write_text(as_jsonl(["good"] * 40) + "\n" + bad + "\n" + as_jsonl(["good"]))
-    for read in (lambda corpus: list(corpus.documents(Tally())), lambda corpus: corpus.sample(10**6)):
+    for read in (lambda corpus: list(corpus.documents()), shard_documents):
         with pytest.raises(UserError, match="a.jsonl, line 42:"):
             read(corpus_of(path))
-    tally = Tally()
-    assert list(corpus_of(path, on_bad_record="skip").documents(tally)) == ["good"] * 41
-    assert tally == Tally(records=42, bad=1)
+    counts = Counter()
+    assert list(corpus_of(path, on_bad_record="skip").documents(counts)) == ["good"] * 41
+    assert (counts["records"], counts["bad"]) == (42, 1)
 
 
 def test_too_many_bad_records_stop_a_skipping_run(tmp_path):
@@ -171,10 +180,16 @@ def test_too_many_bad_records_stop_a_skipping_run(tmp_path):
     assert len(documents_of(path, on_bad_record="skip", max_bad_share=0.6)) == 50
 
 
+def test_endless_empty_records_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(corpus_module, "MAX_EMPTY_RECORDS", 1000)
+    with pytest.raises(UserError, match="1,000 empty records, the limit"):
+        documents_of(write_jsonl(tmp_path / "a.jsonl", [""] * 2000))
+
+
 def test_half_an_emoji_is_repaired_and_counted(tmp_path):
-    tally = Tally()
-    assert list(corpus_of(write_jsonl(tmp_path / "a.jsonl", ["a\ud83db"])).documents(tally)) == ["a\ufffdb"]
-    assert tally.repaired == 1
+    counts = Counter()
+    assert list(corpus_of(write_jsonl(tmp_path / "a.jsonl", ["a\ud83db"])).documents(counts)) == ["a\ufffdb"]
+    assert counts["repaired"] == 1
 
 
 def test_a_line_of_30_megabytes_arrives(tmp_path):
@@ -184,7 +199,7 @@ def test_a_line_of_30_megabytes_arrives(tmp_path):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "array.json"])
 def test_an_oversized_record_is_refused_without_being_held(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(lines, "MAX_RECORD_BYTES", 1_000_000)
+    monkeypatch.setattr(file, "MAX_RECORD_BYTES", 1_000_000)
     (tmp_path / name).write_bytes(KINDS[name](["a", "x" * 20_000_000, "b"]))
     tracemalloc.start()
     with pytest.raises(UserError, match="line .*limit of 1 MB"):
@@ -205,6 +220,6 @@ def test_one_entry_is_all_that_a_new_format_needs(tmp_path, monkeypatch):
     section = (ROOT / "docs/data.md").read_text("utf-8").partition("## Adding a file format")[2]
     reader, entry = re.findall(r"```python\n(.*?)```", section, re.DOTALL)[:2]
     names = {}
-    exec(f"from data.readers import Format\n{reader}\nentry = {{{entry}}}", names)
-    monkeypatch.setitem(FORMATS, *names["entry"].popitem())
+    exec(f"{reader}\nentry = {{{entry}}}", names)
+    monkeypatch.setitem(READERS, *names["entry"].popitem())
     assert documents_of(path) == documents_of(tmp_path) == ["Hello,\nheron.\nGoodbye."]

@@ -6,8 +6,6 @@ import random
 import socket
 import threading
 import time
-from contextlib import closing
-from itertools import islice
 from types import SimpleNamespace
 
 import datasets
@@ -15,15 +13,13 @@ import huggingface_hub
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from fixtures import corpus_of, documents_of, prose, write_jsonl
+from corpora import corpus_of, documents, documents_of, shard_documents, splits_of, take
+from fixtures import prose, write_jsonl
 from mock_hub import MockHub
 
-from config import DataConfig, RuntimeConfig, UserError
-from data import BatchStream, Cursor, Tally, open_splits
-from data.cursor import WindowStart
-from data.readers import hub, hub_client
-from data.text import sampling, shuffling
-from evaluation import load_tasks
+from config import RuntimeConfig, UserError
+from data import hub
+from evaluation.tasks import load_tasks
 from training import train_model
 
 TEXTS = prose(90)
@@ -43,8 +39,8 @@ def private_cache(tmp_path, monkeypatch):
 def waits(monkeypatch):
     """Our waits and the libraries' own are noted, and move a clock, but take no time."""
     noted = []
-    monkeypatch.setattr(hub_client, "sleep", noted.append)
-    monkeypatch.setattr(hub_client, "monotonic", lambda: sum(noted))
+    monkeypatch.setattr(hub, "sleep", noted.append)
+    monkeypatch.setattr(hub, "monotonic", lambda: sum(noted))
     for module in ("huggingface_hub.utils._http", "datasets.utils.file_utils"):
         monkeypatch.setattr(f"{module}.time", SimpleNamespace(**vars(time) | {"sleep": noted.append}))
     return noted
@@ -100,22 +96,16 @@ def test_splits_caps_and_epochs(local_set):
     assert documents_of(local_set) == TEXTS
     assert documents_of({"path": local_set, "split": "test"}) == ["held back"]
     assert documents_of({"path": local_set, "max_documents": 40}) == TEXTS[:40]
-    groups = shuffling.shuffled_groups(corpus_of(local_set), 0, Cursor(), epochs=2)
-    assert sorted(text for group in groups for text in group.documents) == sorted(TEXTS * 2)
+    assert sorted(shard_documents(corpus_of(local_set))) == sorted(TEXTS)
     with pytest.raises(UserError, match="nope"):
         documents_of({"path": local_set, "split": "nope"})
 
 
-def test_a_stream_resumes_inside_a_shard(local_set, tokenizer, monkeypatch):
-    monkeypatch.setattr(shuffling, "WINDOW_LENGTH", 3000)
-    monkeypatch.setattr("data.cursor.BLOCK_TOKENS", 256)
-
-    def take(count, cursors=None):
-        with closing(BatchStream([corpus_of(local_set, workers=0)], tokenizer, (4, 32), 0, cursors)) as stream:
-            return [(batch.tokens.tolist(), after) for batch, after in islice(stream, count)]
-
-    straight = take(50)
-    assert straight[20][1][0].window.record > 0 and take(29, straight[20][1]) == straight[21:]
+def test_a_stream_resumes_inside_a_file(local_set, tokenizer, monkeypatch):
+    monkeypatch.setattr("data.corpus.SHARD_BYTES", 1000)
+    straight = take([corpus_of(local_set)], tokenizer, 90)
+    assert straight[40][2][0].place.shard > 4 and straight[-1][2][0].epochs >= 1
+    assert take([corpus_of(local_set)], tokenizer, 49, cursors=straight[40][2]) == straight[41:]
 
 
 def test_a_stream_needs_a_length_in_steps(local_set, configure):
@@ -150,13 +140,14 @@ def test_an_address_names_a_revision_a_folder_or_files(server):
         corpus_of("hf://datasets/owner/name/fr.parquet")
 
 
-def test_a_stored_run_that_read_all_of_a_data_set_goes_on_so(server, capsys):
-    server.upload(in_shards(TEXTS, 2, 20))
-    whole, one = (DataConfig(train=name) for name in (NAME, "hf://datasets/owner/name/train-01.parquet"))
-    stored = open_splits(whole).state()
-    assert len(open_splits(one, stored=stored).train[0].sources) == 1  # a branch of a run of today
-    stored[0]["version"] = 2
-    assert open_splits(one, stored=stored).state() == stored and "add @main" in capsys.readouterr().err
+@pytest.mark.parametrize("headers", [{"RateLimit": '"api";r=0;t=280'}, {"Retry-After": "280"}])
+def test_a_new_run_waits_out_a_used_up_quota_for_as_long_as_the_hub_says(server, waits, headers):
+    server.upload(in_shards(TEXTS, 1, 20))
+    server.faults, server.fault_headers = {"/api/": [429, 429]}, headers
+    assert documents_of(NAME) == TEXTS and waits == [281, 281]
+    server.faults = {"/api/": [429] * 999}
+    with pytest.raises(UserError, match="quota is used up"):
+        corpus_of(NAME)
 
 
 def test_gated_absent_and_unreachable_sets_are_told_apart(server, monkeypatch, waits):
@@ -176,8 +167,10 @@ def test_gated_absent_and_unreachable_sets_are_told_apart(server, monkeypatch, w
 
 def test_one_document_fetches_one_row_group(server):
     server.upload(files := in_shards(TOPICS, 1, 20))
-    corpus, server.sent = corpus_of(NAME), 0
-    assert next(corpus.read(7, Tally()))[1] == TOPICS[140] and server.sent < len(files["train-00.parquet"]) / 20
+    (source,) = corpus_of(NAME).sources
+    assert source.parts == 30
+    server.sent = 0
+    assert next(source.read(7))[1] == {"text": TOPICS[140]} and server.sent < len(files["train-00.parquet"]) / 20
     assert documents_of({"path": NAME, "max_documents": 50}) == TOPICS[:50]
 
 
@@ -189,11 +182,11 @@ def test_a_fault_loses_nothing_and_one_that_lasts_is_given_up_in_time(server, wa
     for status in (0, 403, 408, 429, 503):
         # More than the Hub's own client retries, which it does not at 403.
         server.faults = {"train-01": [status] * (3 if status == 403 else 8)}
-        assert list(corpus.documents(Tally())) == TEXTS and not server.faults["train-01"]
+        assert list(corpus.documents()) == TEXTS and not server.faults["train-01"]
         server.faults = {"train-01": [status] * 9999}
         waits.clear()
-        with pytest.raises(UserError, match="Cannot read hf:owner/name, (train-01.parquet|.* 31): the Hub cannot be"):
-            list(corpus.documents(Tally()))
+        with pytest.raises(UserError, match="Cannot read hf:owner/name(, train-01.parquet)?: the Hub cannot be"):
+            list(corpus.documents())
         assert 120 <= sum(waits) < RuntimeConfig().rank_timeout_seconds - 60  # which leaves time for the requests
 
 
@@ -210,7 +203,7 @@ def test_the_calls_at_a_start_are_retried_and_few(server, is_resumed):
     def start(stored=()):
         huggingface_hub.HfFileSystem.clear_instance_cache()  # as in a new process
         server.api_calls = 0
-        return open_splits(DataConfig(train=NAME, validation={"path": NAME, "split": "test"}), stored=stored).state()
+        return splits_of(NAME, {"path": NAME, "split": "test"}, stored).state()
 
     files = {f"data/{name}": content for name, content in in_shards(TEXTS, 3, 20).items()}
     server.upload(files | {"data/test-00.parquet": as_parquet(text=["x"])})
@@ -230,32 +223,17 @@ def test_blimp_takes_a_few_api_calls_however_many_subsets_it_has(server):
     assert server.api_calls <= 3
 
 
-@pytest.mark.parametrize(("shards", "indexed"), [(1, 32), (10, 2)], ids=["by row group", "by shard"])
-def test_a_run_is_mixed_and_resumes_at_its_commit(
-    server, configure, tokenizer, scaled_down, monkeypatch, shards, indexed
-):
-    monkeypatch.setattr(hub, "MAX_INDEXED_SHARDS", indexed)
-    monkeypatch.setattr(sampling, "LEAST_FROM_REMOTE", 1000)
-    monkeypatch.setattr("data.text.held_out.SAMPLE_LENGTH", 64_000)
-    monkeypatch.setattr("data.text.held_out.HELD_OUT_FRACTION", 0.2)
-    config = configure(data={"train": NAME, "workers": 0}, training__batch_size=32)
-
-    def run(steps, stored=(), cursors=None):
-        splits = open_splits(config.data, stored=stored)
-        with closing(BatchStream(splits.train, tokenizer, (32, 32), config.seed, cursors)) as stream:
-            return splits, [(batch.tokens.tolist(), after) for batch, after in islice(stream, steps)]
-
-    server.upload(in_shards(TOPICS, shards, 20))
-    splits, straight = run(24)
-    window = next(shuffling.read_windows(splits.train[0], 0, WindowStart()))[1]
-    for texts in (window, splits.tokenizer_sample(30_000), splits.validation[0].documents(Tally())):
-        assert len({text[0] for text in texts}) >= 8
-    if indexed < shards:  # the row groups of a shard are shuffled, too
-        assert max(TOPICS.index(text) % 60 for text in window) >= 20
-    stored, cursor = json.loads(json.dumps([splits.state(), straight[17][1][0].to_json()]))
-    assert cursor["window"]["record"] > 0 and list(stored[0]["commits"].values()) == list(server.commits)
+@pytest.mark.parametrize("files", [1, 10])
+def test_a_run_is_mixed_and_resumes_at_its_commit(server, tokenizer, scaled_down, files):
+    server.upload(in_shards(TOPICS, files, 6))
+    splits = splits_of(NAME)
+    straight = take(splits.train, tokenizer, 12, (32, 32))
+    for texts in (splits.samples[splits.train[0]], splits.tokenizer_sample(30_000)):
+        assert len({text[0] for text in texts} & set("0123456789")) >= 9
+    assert splits.train[0].sections > 1 and list(splits.state()[0]["commits"].values()) == list(server.commits)
 
     server.upload(in_shards(TOPICS[::-1], 2, 50))
-    resumed, batches = run(6, stored, [Cursor.from_json(cursor)])
-    assert resumed.state() == stored
-    assert batches == straight[18:] and documents_of(NAME) == TOPICS[::-1]
+    resumed = splits_of(NAME, stored=splits.state())
+    assert resumed.state() == splits.state() and documents(resumed.validation) == documents(splits.validation)
+    assert take(resumed.train, tokenizer, 4, (32, 32), cursors=straight[7][2]) == straight[8:]
+    assert documents_of(NAME) == TOPICS[::-1]

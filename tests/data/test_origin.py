@@ -1,14 +1,14 @@
 """What `prepare.py` downloads and reports."""
 
 import os
-import random
 from pathlib import Path
 
 import pytest
-from fixtures import documents_of, prose, write_jsonl
+from corpora import documents_of
+from fixtures import prose, write_jsonl
 
-from config import DataConfig
-from data import describe_splits, download_missing, open_splits, origin, remove_downloads
+from data import RecordFormat
+from data.origin import download_missing, remove_downloads
 from experiments.dry_run import dry_run
 from experiments.preparation import prepare
 from training import train_model
@@ -19,7 +19,7 @@ TEXTS = prose(90)
 @pytest.fixture
 def with_origin(configure, tmp_path):
     texts = prose(2600, sentences=(1, 1))
-    source = write_jsonl(tmp_path / "origin.jsonl", texts[:10] + texts)  # the first ten occur twice
+    source = write_jsonl(tmp_path / "origin.jsonl", texts)
     return texts, configure(
         data__train=tmp_path / "dataset/train.jsonl",
         data__validation=tmp_path / "dataset/test.jsonl",
@@ -27,14 +27,16 @@ def with_origin(configure, tmp_path):
     )
 
 
-def test_a_download_resumes_is_disjoint_and_is_cleaned(with_origin, monkeypatch, capsys):
-    (texts, config), as_line = with_origin, origin.as_line
+def test_a_download_resumes_is_disjoint_and_is_cleaned(with_origin, monkeypatch):
+    texts, config = with_origin
+    written = []
+    monkeypatch.setattr(RecordFormat, "to_record", lambda _, text: written.append(text) or {"text": text})
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(origin, "as_line", lambda text, key: 1 / 0 if text == texts[1500] else as_line(text, key))
-        download_missing(config.data)
+        patch.setattr(RecordFormat, "to_record", lambda _, text: 1 / 0 if text == texts[1500] else {"text": text})
+        download_missing(RecordFormat(config))
     assert not os.path.exists(config.data.train)
     train_model(config)
-    assert "after 1,000 documents" in capsys.readouterr().err
+    assert texts[1009] not in written and texts[1010] in written
     assert (documents_of(config.data.validation), documents_of(config.data.train)) == (texts[:10], texts[10:2510])
 
     folder = Path(config.data.train).parent
@@ -45,7 +47,7 @@ def test_a_download_resumes_is_disjoint_and_is_cleaned(with_origin, monkeypatch,
 
 
 def test_a_dry_run_downloads_nothing(with_origin, tmp_path):
-    assert "tokens      1,536 in 12 steps" in list(dry_run(with_origin[1]))
+    assert "12 steps, 1,536 tokens" in " ".join(dry_run(with_origin[1]))
     assert [path.name for path in tmp_path.iterdir()] == ["origin.jsonl"]
 
 
@@ -58,26 +60,7 @@ def test_prepare_reports_and_its_tokenizer_is_reused(configure, tmp_path, capsys
         tokenizer__file=None,
     )
     report = " ".join(" ".join(prepare(config)).split())
-    assert f"documents 90 bytes {sum(len(text.encode()) for text in TEXTS):,}" in report
-    assert "bad records 1" in report and "also occur in training: 1 of 2" in report
+    assert f"documents 89 bytes {sum(len(text.encode()) for text in TEXTS if text != TEXTS[3]):,}" in report
+    assert "bad records 1" in report and "copies: 1 training documents" in report
     assert train_model(config)["data/bad_records"] == 1
     assert capsys.readouterr().err.count("Training a tokenizer") == 1
-
-
-@pytest.mark.parametrize("letters", ["abcdefg hij", "天地玄黄宇宙洪荒"])
-def test_near_copies_count_as_leaks_and_a_shared_passage_does_not(tokenizer, letters):
-    def leaks(*validation):
-        splits = open_splits(DataConfig(train={"inline": [*texts[:3], "short"]}, validation={"inline": [*validation]}))
-        return list(describe_splits(splits, tokenizer, 32, None))[-1].rpartition(": ")[2]
-
-    texts = ["".join(random.Random(seed).choices(letters, k=900)) for seed in range(4)]
-    edited = texts[2][:400] + "?" + texts[2][401:]
-    assert leaks("Posted today. " + texts[0], texts[1][333:555], edited, "short", "short") == "5 of 5"
-    assert leaks(texts[3], texts[0][:150] + texts[3], "shorter") == "0 of 3"
-
-
-def test_chats_that_share_only_their_system_prompt_are_no_leak(tmp_path, tokenizer):
-    rows = [{"system": " ".join(TEXTS[:9]), "prompt": f"Say {n}", "response": f"{n}"} for n in range(5)]
-    train, validation = write_jsonl(tmp_path / "a.jsonl", rows[:3]), write_jsonl(tmp_path / "b.jsonl", rows[2:])
-    splits = open_splits(DataConfig(train=train, validation=validation, format="chat"))
-    assert list(describe_splits(splits, tokenizer, 32, None))[-1].endswith("1 of 3")

@@ -1,155 +1,214 @@
+"""The order of the batches: each target once, well mixed, and the same after any stop."""
+
 import gzip
-import json
+import random
 from collections import Counter
-from contextlib import closing
-from functools import partial
-from itertools import islice
+from itertools import count
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
-import tokenizers
-from fixtures import corpus_of, prose, write_jsonl
+from corpora import UNRELATED, as_jsonl, corpus_of, fill, splits_of, take, targets_of
+from fixtures import assert_same_run, prose, series, write_jsonl
 
-from config import DataConfig, UserError
-from data import BatchStream, Cursor, Tally, cursor, open_splits, stream_metrics
-from data.readers import lines
-from data.text import shuffling
-from model import IGNORED
-from tokenizer import adopt_tokenizer
+from checkpoint import Stage
+from config import UserError
+from data import corpus as corpus_module
+from data.readers import file
+from training import Trainer, train_model
 
-TEXTS = [*prose(99), " ".join(prose(30, seed=2))]
-
-
-@pytest.fixture(autouse=True)
-def small_units(monkeypatch, chats_encoded_once):
-    """So that a small corpus has many parts, windows, groups and blocks."""
-    monkeypatch.setattr(lines, "PART_BYTES", 900)
-    monkeypatch.setattr(shuffling, "WINDOW_LENGTH", 6000)
-    monkeypatch.setattr(shuffling, "GROUP_LENGTH", 1000)
-    monkeypatch.setattr(cursor, "BLOCK_TOKENS", 700)
+pytestmark = pytest.mark.usefixtures("scaled_down")
+KINDS = ["jsonl", "gzip", "both", "chat", "tokens"]
 
 
-def take(corpora, tokenizer, count=None, seed=1, **options):
-    with closing(BatchStream(corpora, tokenizer, (4, 32), seed, **options)) as stream:
-        return [(batch.tokens.tolist(), batch.targets.tolist(), cursors) for batch, cursors in islice(stream, count)]
+def numbered(tmp_path, kind, total=8000, **settings):
+    """A corpus whose targets, apart from special tokens, are the ids from 1 to `total`, each once."""
+    edges = [1, *sorted(random.Random(0).sample(range(2, total), total // 12)), total + 1]
+    texts = [" ".join(f"w{n}" for n in range(start, min(end, total + 1))) for start, end in zip(edges, edges[1:])]  # noqa: B905
+    if kind == "tokens":
+        np.arange(total + 1, dtype=np.uint16).tofile(tmp_path / "a.bin")
+    elif kind == "chat":
+        settings["format"] = "chat"
+        write_jsonl(tmp_path / "a.jsonl", [{"prompt": "w0", "response": text} for text in texts])
+    else:
+        plain = {"jsonl": len(texts), "gzip": 0, "both": len(texts) // 2}[kind]
+        fill(
+            tmp_path,
+            {"a.jsonl": as_jsonl(texts[:plain]), "b.jsonl.gz": gzip.compress(as_jsonl(texts[plain:]).encode(), mtime=0)},
+        )
+    return [corpus_of(tmp_path, **settings)]
 
 
-def in_files(folder, count):
-    return [write_jsonl(folder / f"{index}.jsonl", TEXTS[index::count]) for index in range(count)]
+def counted(batches):
+    return Counter(token for token in targets_of(batches) if token < 70_000)
 
 
-@pytest.mark.parametrize("files", [1, 3, 5])
-def test_every_document_arrives_whole_once_per_epoch(tmp_path, tokenizer, monkeypatch, files):
-    corpora = [corpus_of(in_files(tmp_path, files), workers=0)]
-    shuffled = take(corpora, tokenizer, epochs=3)
-    monkeypatch.setattr(cursor, "BLOCK_TOKENS", 1)  # rows in the order of packing, so that they can be joined
-    plain = take(corpora, tokenizer, epochs=3)
-    rows = [[row for _, targets, _ in batches for row in targets] for batches in (plain, shuffled)]
-    assert rows[0] != rows[1] and sorted(rows[0]) == sorted(rows[1])
-    text = tokenizer.decode([0] + [token for row in rows[0] for token in row if token != IGNORED])
-    documents = text.removeprefix("<s>").removesuffix("</s>").split("</s><s>")
-    epochs = [tuple(documents[start : start + 100]) for start in (0, 100, 200)]
-    assert len(documents) == 300 and len(set(epochs)) == 3
-    assert all(sorted(epoch) == sorted(TEXTS) for epoch in epochs)
-    assert shuffled[-1][2][0].epochs == 3 > shuffled[-2][2][0].epochs
+def shape_for(kind):
+    return (4, 128 if kind == "chat" else 32)
 
 
-def test_batches_depend_on_neither_workers_nor_ranks(tmp_path, tokenizer, on_ranks):
-    def run(workers, ranks=None, seed=1):
-        return take([corpus_of(files, workers=workers)], tokenizer, 150, seed, ranks=ranks)
-
-    files = in_files(tmp_path, 3)
-    expected = run(0)
-    assert run(1) == run(2) == run(3) == expected != run(2, seed=2)
-    for workers in (0, 1, 3):
-        assert [future.result() for future in on_ranks(2, partial(run, workers))] == [expected] * 2
-
-
-@pytest.mark.parametrize("kind", ["jsonl", "gzip", "array", "parquet", "inline", "mixture", "chat", "bad"])
-def test_every_cursor_resumes_exactly(tmp_path, tokenizer, kind):
-    path = write_jsonl(tmp_path / "a.jsonl", TEXTS)
-    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress((tmp_path / "a.jsonl").read_bytes()))
-    (tmp_path / "a.json").write_text(json.dumps(TEXTS))
-    if kind == "parquet":
-        import pyarrow as pa
-        import pyarrow.parquet as pq
-
-        pq.write_table(pa.table({"text": TEXTS}), tmp_path / "a.parquet", row_group_size=30)
-    chats = write_jsonl(
-        tmp_path / "c.jsonl", [{"instruction": "Go", "output": text[: 1 + len(text) % 50]} for text in TEXTS]
-    )
-    flawed = write_jsonl(
-        tmp_path / "b.jsonl", [{"text": None} if n % 20 == 0 else text for n, text in enumerate(TEXTS)]
-    )
-    settings = {
-        "jsonl": {"train": path},
-        "gzip": {"train": path + ".gz"},
-        "array": {"train": str(tmp_path / "a.json")},
-        "parquet": {"train": str(tmp_path / "a.parquet")},
-        "inline": {"train": {"inline": TEXTS}},
-        "mixture": {"train": [{"path": path, "weight": 3}, {"inline": prose(9, seed=3), "weight": 1}]},
-        "chat": {"train": chats, "format": "chat"},
-        "bad": {"train": flawed, "on_bad_record": "skip"},
-    }[kind]
-    corpora = open_splits(DataConfig(**settings, workers=0)).train
-    straight = take(corpora, tokenizer, 160)
-    assert straight[-1][2][0].epochs > 1 and straight[-1][2][0].bad == (5 if kind == "bad" else 0)
-    for step in range(0, 150, 7):
-        stored = [Cursor.from_json(json.loads(json.dumps(each.to_json()))) for each in straight[step][2]]
-        assert take(corpora, tokenizer, 7, cursors=stored) == straight[step + 1 : step + 8]  # past its block
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_epoch_has_each_target_once_and_cuts_elsewhere(tmp_path, words, kind, monkeypatch):
+    monkeypatch.setattr(corpus_module, "SHARDS_AT_ONCE", 2)
+    batches = take(numbered(tmp_path, kind), words, shape=shape_for(kind), epochs=2)
+    assert counted(batches) == dict.fromkeys(range(1, 8001), 2)
+    epochs = [cursors[0].epochs for _, _, cursors in batches]
+    assert epochs == sorted(epochs) and epochs[-2] < epochs[-1] == 2
+    is_buffered = kind in ("gzip", "both")  # far ahead, at this scale
+    assert is_buffered or max(abs(each - 2 * (n + 1) / len(epochs)) for n, each in enumerate(epochs)) < 0.25
+    pairs = [pair for tokens, targets, _ in batches for rows in zip(tokens, targets) for pair in zip(*rows)]  # noqa: B905
+    assert all(before + 1 == after for before, after in pairs if 0 < before < 70_000 > after > 0)
+    rows = [tuple(row) for _, targets, _ in batches for row in targets]
+    assert len(set(rows)) > 0.95 * len(rows)
 
 
-def test_a_mixture_is_by_tokens(tokenizer):
-    train = [{"inline": ["x" * 500, "x" * 900], "weight": 1, "name": "long"}, {"inline": ["yy", "y"], "weight": 3}]
-    corpora = open_splits(DataConfig(train=train, validation={"inline": "z"}, workers=0)).train
-    batches = take(corpora, tokenizer, 50)
-    counts = Counter(token for tokens, _, _ in batches for row in tokens for token in row)
-    assert counts[tokenizer.encode("x")[0]] / counts.total() == pytest.approx(0.25, abs=0.01)
-    assert stream_metrics(corpora, batches[-1][2])["data/long/share"] == 0.25
+@pytest.mark.parametrize("kind", KINDS)
+def test_batches_depend_on_the_seed_but_on_neither_stops_nor_workers(tmp_path, words, kind, monkeypatch):
+    monkeypatch.setattr(corpus_module, "SHARDS_AT_ONCE", 2)
+    corpora, shape = numbered(tmp_path, kind, 5000, workers=0), (16, shape_for(kind)[1])
+    straight = take(corpora, words, shape=shape, epochs=2)
+    assert straight == take(numbered(tmp_path, kind, 5000, workers=3), words, shape=shape, epochs=2)
+    assert straight[:2] != take(corpora, words, 2, shape, seed=2)
+    for step, (_, _, cursors) in enumerate(straight):
+        assert take(corpora, words, 2, shape, cursors=cursors, epochs=2) == straight[step + 1 : step + 3]
 
 
-def test_tiny_data_wraps_round_and_no_data_is_an_error(tmp_path, tokenizer, capsys):
-    assert len(take([corpus_of({"inline": "A heron"})], tokenizer, 3)) == 3
-    assert capsys.readouterr().err.count("wraps round") == 1
-    (tmp_path / "empty.jsonl").touch()
-    for source in (tmp_path / "empty.jsonl", {"inline": [""]}):
-        with pytest.raises(UserError, match="no usable document"):
-            take([corpus_of(source)], tokenizer, 1)
+@pytest.mark.parametrize("kind", KINDS)
+def test_branches_with_other_seeds_batches_and_contexts_finish_the_epoch_exactly(tmp_path, words, kind):
+    corpora, factor = numbered(tmp_path, kind), 4 if kind == "chat" else 1
+    batches = take(corpora, words, 7, (4, 32 * factor))
+    batches += take(corpora, words, 3, (3, 50 * factor), seed=2, cursors=batches[-1][2])
+    batches += take(corpora, words, None, (5, 27 * factor), seed=3, cursors=batches[-1][2], epochs=1)
+    assert counted(batches) == dict.fromkeys(range(1, 8001), 1)
+    following = [take(corpora, words, 1, shape_for(kind), seed, batches[-1][2]) for seed in (3, 4)]
+    assert following[0][0][0] != following[1][0][0]
+
+
+def test_a_corpus_that_is_smaller_than_a_batch_repeats(words):
+    ((_, targets, cursors),) = take([corpus_of({"inline": "w1 w2 w69999"})], words, 1)
+    assert [sorted(row)[-4:] for row in targets] == [[1, 2, 69_999, words.eos_id]] * 4 and cursors[0].epochs == 4
 
 
 def test_a_failed_worker_is_an_error(tokenizer, monkeypatch):
-    monkeypatch.setattr("data.text.corpus.encode_texts", lambda *_: 1 / 0)
+    monkeypatch.setattr(type(tokenizer), "encode_batch", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        take([corpus_of({"inline": TEXTS})], tokenizer, 1)
+        take([corpus_of({"inline": prose(9)})], tokenizer, 1)
 
 
-def test_ids_past_16_bits_are_unchanged(tmp_path):
-    tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(65_537)}, "w0")).save(
-        str(tmp_path / "t")
-    )
-    tokens, _, _ = take([corpus_of({"inline": "w65536"}, workers=0)], adopt_tokenizer(tmp_path / "t", {}), 1)[0]
-    assert set(tokens[0]) == {65_536, 65_537, 65_538}
+def sorted_topics(folder, kind):
+    """200 kB in ten topics. Each word says its topic, and documents have four or five words, as a thousandth should."""
+    rng = random.Random(0)
+    texts = [
+        " ".join(f"w{topic * 1000 + rng.randrange(1000)}" for _ in range(5))
+        for topic in range(10, 20)
+        for _ in range(450)
+    ]
+    folder.mkdir()
+    if kind == "parquet":
+        pq.write_table(pa.table({"text": texts}), folder / "a.parquet")
+    elif kind == "text":
+        fill(folder, {"a.txt": "\n<|endoftext|>\n".join(texts)})
+    else:
+        files, pack = {
+            "jsonl": (1, bytes),
+            "files": (500, bytes),
+            "gzip": (1, gzip.compress),
+            "20 gzip": (20, gzip.compress),
+        }[kind]
+        size = len(texts) // files
+        fill(folder, {f"{n:03}.jsonl": pack(as_jsonl(texts[n * size :][:size]).encode()) for n in range(files)})
+    return str(folder)
 
 
-def split_texts(texts):
-    splits = open_splits(DataConfig(train={"inline": texts}))
-    return [list(corpora[0].documents(Tally())) for corpora in (splits.train, splits.validation)]
+@pytest.mark.parametrize("kind", ["jsonl", "files", "text", "parquet", "gzip", "20 gzip"])
+def test_batches_and_samples_of_sorted_data_hold_nearly_all_topics(tmp_path, words, kind, monkeypatch):
+    monkeypatch.setattr(corpus_module, "DOCUMENT_OVERHEAD", 0)
+    splits = splits_of(sorted_topics(tmp_path / "data", kind))
+    batches = take(splits.train, words, 20, (32, 8))
+    topics = [len({token // 1000 for token in targets_of([batch]) if token < 70_000}) for batch in batches]
+    assert np.mean(topics) >= 9
+    for texts in (splits.tokenizer_sample(20_000), splits.validation[0].documents()):
+        assert len({text[:3] for text in texts}) >= 9
+    assert splits.estimate_tokens(words) == pytest.approx(4500 * 7, rel=0.2)
 
 
-def test_held_out_documents_and_their_copies_are_never_trained_on(monkeypatch):
-    texts = prose(500)
-    train, held_out = split_texts(texts * 2)
-    assert 5 <= len(held_out) <= 20 and not set(train) & set(held_out) and {*train, *held_out} == set(texts)
-    assert held_out == split_texts(texts[::-1] * 2)[1]
-    monkeypatch.setattr("data.text.held_out.SAMPLE_LENGTH", 20_000)
-    assert sum(map(len, split_texts(texts)[1])) < 800
+def test_a_large_archive_starts_without_being_unpacked_whole_and_is_read_once(tmp_path, words, monkeypatch):
+    monkeypatch.setattr(corpus_module, "SHARDS_AT_ONCE", 2)
+    content = as_jsonl(f"w{n} w{n + 1} w{n + 2}" for n in range(12_000)).encode()
+    unpacked, readinto = [], file.Unpacked.readinto
+    monkeypatch.setattr(file.Unpacked, "readinto", lambda *given: unpacked.append(readinto(*given)) or unpacked[-1])
+    corpus = corpus_of(fill(tmp_path, {"a.jsonl.gz": gzip.compress(content)}), workers=0)
+    take([corpus], words, 1)
+    assert sum(unpacked) < len(content) / 8
+    unpacked.clear()
+    take([corpus], words, shape=(64, 32), epochs=1)
+    assert sum(unpacked) == len(content)
 
 
-def test_one_long_document_gives_up_its_tail():
-    text = " ".join(prose(50))
-    (head,), (tail,) = split_texts([text])
-    assert head + tail == text and len(tail) == round(0.02 * len(text))
+def mixture(**weights):
+    texts = {name: [f"w{10 * ord(name) + n % 7} " * (3 + n % 5) for n in range(99)] for name in weights}
+    sources = [{"inline": texts[name], "weight": weight, "name": name} for name, weight in weights.items()]
+    return splits_of(sources, UNRELATED).train
 
 
-def test_a_sample_comes_from_across_the_corpus(tmp_path):
-    sample, share = corpus_of(write_jsonl(tmp_path / "a.jsonl", [f"{n:04} " * 9 for n in range(4000)])).sample(9000)
-    assert {int(text[0]) for text in sample} == {0, 1, 2, 3} and share == pytest.approx(len(sample) / 4000, rel=0.2)
+def shares(batches):
+    counts = Counter(chr(token // 10) for token in targets_of(batches) if token < 70_000)
+    return {name: pytest.approx(count / counts.total(), abs=0.03) for name, count in counts.items()}
+
+
+def test_a_mixture_is_by_tokens_and_follows_its_stages_from_any_step(words):
+    def stages(step):
+        plan = [Stage(1, 32, 4)] * 10 + [Stage(11, 32, 8, {"a": 0})] * 10 + [Stage(21, 32, 6, {"b": 3, "c": 0})] * 99
+        return iter(plan[step:])
+
+    corpora = mixture(a=3, b=1, c=1)
+    straight = take(corpora, words, 30, stages=stages(0))
+    assert [len(tokens) for tokens, _, _ in straight] == [4] * 10 + [8] * 10 + [6] * 10
+    assert shares(straight[:10]) == {"a": 0.6, "b": 0.2, "c": 0.2}
+    assert shares(straight[10:20]) == {"b": 0.5, "c": 0.5} and shares(straight[20:]) == {"a": 0.5, "b": 0.5}
+    for step in (5, 10, 11, 20, 25):
+        assert take(corpora, words, 4, cursors=straight[step - 1][2], stages=stages(step)) == straight[step : step + 4]
+
+
+def weighted(a=3, b=1):
+    return [{"inline": prose(30, seed), "weight": w, "name": name} for seed, name, w in ((2, "a", a), (3, "b", b))]
+
+
+def test_a_staged_run_resumes_exactly_and_each_data_curve_moves(configure):
+    stages = [{"start": 0.3, "batch_size": 6, "weights": {"a": 0}}, {"start": 0.7}]
+    straight, broken = (configure(name, data__train=weighted(), training__stages=stages) for name in "ab")
+    results = train_model(straight)
+    Trainer(broken, stop_at=6).fit()
+    train_model(broken)
+    assert_same_run(straight, broken)
+    curves = [name for name in results if name.startswith("data/")]
+    assert len(curves) == 4 and all(len({value for _, value in series(straight, name)}) > 1 for name in curves)
+    for weights, message in (({"c": 1}, "'c', but data.train has a, b"), ({"a": 0, "b": 0}, "every source")):
+        with pytest.raises(UserError, match=message):
+            Trainer(configure("c", data__train=weighted(), training__stages=[{"start": 0.5, "weights": weights}]))
+
+
+def test_a_branch_with_a_new_mixture_keeps_the_known_places(configure):
+    parent = Trainer(configure("parent", data__train=weighted(), training__max_steps=3))
+    parent.fit()
+    train = [{"inline": prose(9, 4), "weight": 1}, *weighted(1, 5)[::-1]]
+    cursors = Trainer(configure(data__train=train, training__resume_from=parent.config.run_dir)).plan.cursors
+    assert [each.place for each in cursors] == [None, *(each.place for each in parent.progress.cursors[::-1])]
+    assert not any(each.tokens for each in cursors)
+    with pytest.raises(UserError, match=r"weights in data.train were \[3.0, 1.0\]"):
+        Trainer(configure("parent", data__train=weighted(1, 1), training__max_steps=3))
+
+
+def test_bad_records_count_once_and_stop_the_stream_at_their_shard(tmp_path, tokenizer):
+    records = [{"text": None} if n % 100 == 0 else text for n, text in zip(count(), prose(300))]
+    path = write_jsonl(tmp_path / "a.jsonl", records)
+    batches = take([corpus_of(path, on_bad_record="skip")], tokenizer, shape=(64, 32), epochs=2)
+    assert batches[0][2][0].bad < batches[-1][2][0].bad == 3
+    with pytest.raises(UserError, match=r"a.jsonl, line \d?0?1: the field 'text' must be a string"):
+        take([corpus_of(path)], tokenizer, shape=(64, 32), epochs=1)
+
+
+def test_a_million_workers_are_refused():
+    with pytest.raises(UserError, match="data.workers.*64"):
+        corpus_of({"inline": "a"}, workers=1_000_000)

@@ -2,12 +2,13 @@ import gzip
 import re
 
 import pytest
-from fixtures import corpus_of, documents_of, prose
+from corpora import corpus_of, documents_of
+from fixtures import prose
 from hypothesis import given
 from hypothesis import strategies as st
 
 from config import UserError, get_config
-from data.readers import lines, text
+from data.readers import file, text
 
 SAVED_AS = {
     "plain": str.encode,
@@ -38,7 +39,7 @@ def reference(content, unit):
 @pytest.mark.parametrize("unit", UNITS)
 @given(data=st.data())
 def test_documents_depend_on_neither_the_parts_nor_how_the_file_is_saved(tmp_path, monkeypatch, unit, data):
-    monkeypatch.setattr(lines, "PART_BYTES", data.draw(st.integers(4, 60)))
+    monkeypatch.setattr(file, "PART_BYTES", data.draw(st.integers(4, 60)))
     atoms = ["word", " ", "é🙂", "\n", "\n\n", "\n \t\n", "\n\u3000\n", "<end of text>", "x\n—\ny"]
     content = "".join(data.draw(st.lists(st.sampled_from(atoms), min_size=30, max_size=80)))
     for save in SAVED_AS.values():
@@ -74,9 +75,19 @@ def test_a_bad_byte_is_reported_with_its_line(tmp_path, scaled_down, pack, setti
         documents_of(tmp_path / "a.txt", **settings)
 
 
+@pytest.mark.parametrize("saved", SAVED_AS)
+def test_end_of_text_separates_the_stories_of_a_text_file_and_other_tokens_stay_text(tmp_path, scaled_down, saved):
+    stories = [f"{story} <unk>\n\n</s> The end." for story in prose(40)]
+    (tmp_path / "a.txt").write_bytes(SAVED_AS[saved]("\n<|endoftext|>\n".join(stories)))
+    assert documents_of(tmp_path / "a.txt") == stories
+    assert documents_of(tmp_path / "a.txt", text_unit="paragraph") == "\n\n".join(stories).split("\n\n")
+    (tmp_path / "a.py").write_bytes(SAVED_AS[saved]('END = "<|endoftext|>"'))
+    assert documents_of(tmp_path / "a.py") == ['END = "<|endoftext|>"']
+
+
 def test_the_separator_is_part_of_the_data_and_a_source_may_have_its_own(tmp_path):
     (path := tmp_path / "a.txt").write_text("a|b\nc;d")
-    assert corpus_of(path, separator="|").fingerprint() != corpus_of(path, separator=";").fingerprint()
+    assert corpus_of(path, separator="|").fingerprint != corpus_of(path, separator=";").fingerprint
     sources = [str(path), {"path": str(path), "separator": ";"}, {"path": str(path), "text_unit": "line"}]
     assert documents_of(sources, separator="|") == ["a", "b\nc;d", "a|b\nc", "d", "a|b", "c;d"]
     with pytest.raises(UserError, match="keep one"):

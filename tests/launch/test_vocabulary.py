@@ -9,7 +9,7 @@ import pytest
 from fixtures import prose
 
 from config import UserError
-from data import open_splits
+from data import RecordFormat, open_splits
 from launch import vocabulary
 from tokenizer import adopt_tokenizer
 from training import Trainer, train_model
@@ -25,7 +25,7 @@ def test_runs_that_create_one_tokenizer_file_together_all_get_that_tokenizer(con
 
     def find(size):
         config = configure(f"{size}", tokenizer={"file": str(path), "vocab_size": size})
-        return vocabulary.find_tokenizer(config, open_splits(config.data), True).fingerprint
+        return vocabulary.find_tokenizer(config, open_splits(RecordFormat(config)), True).fingerprint
 
     monkeypatch.setattr(vocabulary, "train_tokenizer", train_slowly)
     with ThreadPoolExecutor(2) as pool:
@@ -44,22 +44,23 @@ def test_a_tokenizer_from_the_hub_is_not_needed_for_a_resume(configure, base_set
         Trainer(configure("other", tokenizer__file="hf:owner/name"))
 
 
-def test_bpe_dropout_is_turned_off(base_settings, tokenizer, tmp_path, capsys):
+def test_bpe_dropout_is_turned_off(base_settings, tokenizer, tmp_path):
     content = json.loads(Path(base_settings["tokenizer"]["file"]).read_text("utf-8"))
     content["model"]["dropout"] = 0.5
     (tmp_path / "t.json").write_text(json.dumps(content))
     adopted, text = adopt_tokenizer(tmp_path / "t.json", {}), " ".join(prose(9))
-    assert "dropout" in capsys.readouterr().err and json.loads(adopted.definition)["model"]["dropout"] is None
+    assert json.loads(adopted.definition)["model"]["dropout"] is None
     stored_by_the_release = type(tokenizer)(json.dumps(content), tokenizer.conventions)
     assert adopted.encode(text) == stored_by_the_release.encode(text) == tokenizer.encode(text)
     assert adopted.fingerprint == stored_by_the_release.fingerprint
 
 
-def test_a_hub_name_without_its_prefix_does_not_silently_become_a_new_file(configure, tmp_path, monkeypatch, capsys):
+def test_a_hub_name_without_its_prefix_does_not_silently_become_a_new_file(configure, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match="write hf:Qwen/Qwen2.5-0.5B"):
         Trainer(configure(tokenizer__file="Qwen/Qwen2.5-0.5B"))
     assert not (tmp_path / "Qwen").exists()
-    for file, is_pointed_out in (("gpt2", True), ("new/tokenizer.json", False)):
-        Trainer(configure(tokenizer__file=file, tokenizer__vocab_size=300))
-        assert (tmp_path / file).is_file() and ("hf:owner/name" in capsys.readouterr().err) == is_pointed_out
+    with pytest.raises(UserError, match="end the name in .json"):
+        Trainer(configure(tokenizer__file="gpt2"))
+    Trainer(configure(tokenizer__file="new/tokenizer.json", tokenizer__vocab_size=300))
+    assert (tmp_path / "new/tokenizer.json").is_file()

@@ -67,13 +67,12 @@ def test_training_stops_at_the_cap():
     assert len(long_line.encode("abab")) == 1 and len(long_line.encode("zq")) == 2
 
 
-def test_a_foreign_file_is_adopted(tmp_path, capsys):
+def test_a_foreign_file_is_adopted(tmp_path):
     foreign = tokenizers.Tokenizer(tokenizers.models.WordLevel({"[BOS]": 0, "a": 1}, unk_token="a"))
     foreign.post_processor = tokenizers.processors.TemplateProcessing("[BOS] $A", special_tokens=[("[BOS]", 0)])
     foreign.enable_padding(length=8)
     foreign.save(str(tmp_path / "t.json"))
     adopted = adopt_tokenizer(tmp_path / "t.json", {"<s>": "[BOS]"})
     assert adopted.encode_prompt("a") == [0, 1] and (adopted.eos_id, adopted.vocab_size) == (2, 12)
-    assert "appended" in capsys.readouterr().err
     with pytest.raises(UserError, match="EOS.*not in"):
         adopt_tokenizer(tmp_path / "t.json", {"</s>": "[EOS]"})
