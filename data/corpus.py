@@ -149,6 +149,7 @@ class Corpus:
 
     def read(self, source: Source, part: int, counts: Counter[str]) -> Iterator[Document]:
         """Yield the documents of a part, and add to the `counts` of its records and bytes."""
+        source.check_unchanged()
         part_size = source.size / source.parts
         done = 0.0
         for number, record, fraction in source.read(part):

@@ -75,7 +75,6 @@ class TokenFile(files.File):
 
     def read(self, part: int) -> PartRecords:
         """Yield one stretch."""
-        self.check_unchanged()
         first, last = (self.start + self.size // BYTES_PER_TOKEN * edge // self.parts for edge in (part, part + 1))
         ids = np.fromfile(self.path, self.dtype, last + 1 - first, offset=self.offset + first * self.dtype.itemsize)
         yield first, (ids, self.name, first), 1

@@ -106,5 +106,5 @@ def test_a_file_that_changes_is_noticed(tmp_path, name):
         with pytest.raises(UserError, match=f"{name} changed during the run"):
             list(reader)
     (tmp_path / name).unlink()
-    with pytest.raises(UserError, match="changed during the run|no longer be read"):
+    with pytest.raises(UserError, match="changed during the run"):
         list(corpus.documents())

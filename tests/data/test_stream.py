@@ -68,7 +68,8 @@ def test_batches_depend_on_the_seed_but_on_neither_stops_nor_workers(tmp_path, w
     monkeypatch.setattr(corpus_module, "SHARDS_AT_ONCE", 2)
     corpora, shape = numbered(tmp_path, kind, 5000, workers=0), (16, shape_for(kind)[1])
     straight = take(corpora, words, shape=shape, epochs=2)
-    assert straight == take(numbered(tmp_path, kind, 5000, workers=3), words, shape=shape, epochs=2)
+    corpora[0].config.workers = 3
+    assert straight == take(corpora, words, shape=shape, epochs=2)
     assert straight[:2] != take(corpora, words, 2, shape, seed=2)
     for step, (_, _, cursors) in enumerate(straight):
         assert take(corpora, words, 2, shape, cursors=cursors, epochs=2) == straight[step + 1 : step + 3]

@@ -87,7 +87,7 @@ def test_an_id_outside_the_tokenizer_is_an_error(tmp_path, tokenizer):
         ("a.bin", lambda _: b"Plain text.\n", "no token file"),
         ("a.bin", lambda _: b"PK\3\4\0\0", "zip archive"),
         ("a.bin", lambda _: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
-        ("a.dat", lambda whole: whole[1024:], "binary file.*bin for token ids"),
+        ("a.dat", lambda whole: whole[1024:], "binary file.*.bin"),
     ],
 )
 def test_what_is_not_a_whole_token_file_is_refused(tmp_path, name, change, message):

@@ -4,7 +4,6 @@ import json
 import numpy as np
 import pytest
 import tokenizers
-from data.text import shuffling
 from fixtures import prose, write_jsonl
 
 from config import UserError
