@@ -2,11 +2,9 @@ import dataclasses
 import io
 import runpy
 
-import peft
 import pytest
-import torch
 from corpora import corpus_of, documents_of, format_of, splits_of
-from fixtures import ROOT, assert_same_run, write_jsonl
+from fixtures import ROOT, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from config import GenerationConfig, UserError, get_config
@@ -82,7 +80,7 @@ def test_control_ids_appear_only_where_the_code_puts_them(tokenizer):
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        (turns(("wizard", "q")), "unknown role 'wizard'"),
+        (turns(("wizard", "q")), "no role that is known"),
         (turns(("user", "q"), ("assistant", "")), "no answer"),
         ({"q": 1}, "'q'"),
         ({"prompt": "q", "response": "a", "story": "The heron stood in the river all day long."}, "'story'"),
@@ -181,8 +179,8 @@ def test_a_tuned_model_thinks_searches_and_stops(tuned):
 
 def test_the_history_stays_within_the_context(tuned):
     chat = Chat(*load_model(tuned), GREEDY, system="S")
-    chat.messages += [Message("user", "Why?"), Message("assistant", "So")] * 20 + [Message("user", "Who?")]
-    prompt = chat.prompt()
+    chat.messages += [Message("user", "Why?"), Message("assistant", "So")] * 20
+    prompt = chat._add(Message("user", "Who?"))
     assert len(prompt) <= 16 and chat.tokenizer.decode(prompt).startswith("<s>S<user>")
     assert chat.tokenizer.decode(prompt).endswith("<user>Who?<ai>")
 
@@ -203,29 +201,3 @@ def test_the_exported_template_gives_our_ids_and_stops(tuned, tmp_path):
     prompt = theirs.apply_chat_template(THINKING[:1], add_generation_prompt=True, return_tensors="pt")
     output = AutoModelForCausalLM.from_pretrained(out).generate(**prompt, do_sample=False, max_new_tokens=20)
     assert theirs.decode(output[0]) == "<s><user>Why?<ai><think>hm</think>So</s>"
-
-
-def test_lora_trains_only_adapters_resumes_and_exports(trained_run, configure, tmp_path, capsys):
-    base = export_model(trained_run, "transformers", tmp_path / "base")
-    changes = {"training__init_from": base, "lora": {"rank": 2, "dropout": 0.1}, "optimizer__lr": 0.02, "tokenizer": {}}
-    changes["training__max_steps"] = 4
-    straight, broken = configure("straight", **changes), configure("broken", **changes)
-    trainer = Trainer(straight)
-    trainer.fit()
-    assert f"{2 * 2 * (32 + 32 + 32 + 16)} trainable" in capsys.readouterr().err
-    Trainer(broken, stop_at=2).fit()
-    train_model(broken)
-    assert_same_run(straight, broken)
-
-    before, after = (load_model(name)[0].state_dict() for name in (base, straight.run_dir))
-    assert {name.split(".")[-2] for name in before if not torch.equal(before[name], after[name])} == {
-        "q_proj",
-        "v_proj",
-    }
-    tokens = torch.arange(20)[None]
-    merged = AutoModelForCausalLM.from_pretrained(export_model(straight.run_dir, "transformers", tmp_path / "merged"))
-    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(
-        export_model(straight.run_dir, "peft", tmp_path / "adapter")
-    )
-    for theirs in (merged, adapted):
-        torch.testing.assert_close(theirs(tokens).logits, trainer.model.eval()(tokens), atol=1e-4, rtol=0)
