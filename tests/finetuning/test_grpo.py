@@ -4,7 +4,6 @@ import copy
 import json
 import math
 import random
-import re
 import statistics
 from collections import Counter
 
@@ -103,7 +102,7 @@ def test_the_model_learns_what_is_rewarded_and_every_tool_takes_the_run(configur
 
     exported = export_model(config.run_dir, "transformers", tmp_path / "export")
     assert reply(*load_model(exported), ["Is 3 odd?"], GenerationConfig(temperature=0))[0].endswith("yes")
-    assert re.search("GRPO reward.*`exact_match`", (exported / "README.md").read_text())
+    assert "`validation/reward`: 1.0000" in (exported / "README.md").read_text()
 
 
 @pytest.mark.parametrize("changes", [{}, {"lora": {"rank": 2}}])
