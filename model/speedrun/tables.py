@@ -56,6 +56,12 @@ class BigramTable(nn.Module):
             return vectors
         return vectors * F.embedding(hashes // len(self.weight) % SIGN_PATTERNS, self.signs)
 
+    def rows_of(self, tokens: Tensor, positions: Tensor | None) -> Tensor:
+        """Return the row that each token looks up, (batch, time)."""
+        if positions is None:
+            positions = torch.arange(tokens.size(1))[None]
+        return _hash_bigrams(tokens, positions, None) % len(self.weight)
+
     def _add_to_sparse_gradient(self, rows: Tensor, gradient: Tensor) -> None:
         """Add to the rows that the sparse gradient has. Any other row was looked up by padding."""
         assert self.weight.grad is not None
@@ -79,6 +85,7 @@ class RowAdam(torch.optim.Optimizer):
 
     def __init__(self, table: BigramTable, lr: float, weight_decay: float) -> None:
         super().__init__([table.weight], {"lr": lr, "weight_decay": weight_decay})
+        self.table = table
         self.weight: Any = table.weight
         self.moments = table.weight.new_zeros(len(table.weight), 2)  # of the squared gradient, and of 1 for its bias
         self.row_count = 0  # of this step's gradient, without its padding
@@ -89,9 +96,7 @@ class RowAdam(torch.optim.Optimizer):
         The host finds them, so it need not wait for the device. The last row is repeated, so that the shape is fixed.
         """
         weight = self.weight
-        if positions is None:
-            positions = torch.arange(tokens.size(1))[None]
-        rows = (_hash_bigrams(tokens, positions, None) % len(weight)).unique()
+        rows = self.table.rows_of(tokens, positions).unique()
         self.row_count = len(rows)
         rows = F.pad(rows, (0, min(tokens.numel(), len(weight)) - len(rows)), value=int(rows[-1]))
         rows = (rows.pin_memory() if weight.is_cuda else rows).to(weight.device, non_blocking=weight.is_cuda)

@@ -6,7 +6,8 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from fixtures import assert_same_run, lively_model
+from fixtures import assert_same_run, lively_model, needs_signals, settings_file
+from forked import run_forked
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -16,7 +17,7 @@ from examples.new_optimizer import Signum
 from launch.memory import expected_memory
 from model import Precision
 from model.costs import count_costs
-from model.speedrun.tables import _hash_bigrams, choose_rows_per_token
+from model.speedrun.tables import choose_rows_per_token
 from model.variants import build_skeleton
 from training import Trainer
 
@@ -90,10 +91,33 @@ def test_the_table_trains_and_resumes_beside_a_users_own_optimizer(configure):
     assert 100 < trainer.model.bigram_table.weight.any(dim=1).sum() <= 4 * 128
 
 
+COUNTING_RANK = """
+import sys, torch
+from config import get_config
+from training import Trainer
+trainer = Trainer(get_config(sys.argv[1]))
+with torch.profiler.profile(record_shapes=True) as profile:
+    next(steps := trainer.steps())
+sent = [event.shapes()[0] for event in profile.profiler.kineto_results.events() if event.name() == "gloo:all_reduce"]
+table = trainer.model.bigram_table.weight
+touched = int(table.any(dim=1).sum())
+others = sum(parameter.numel() for parameter in trainer.model.parameters()) - table.numel()
+assert [shape for shape in sent if len(shape) == 2] == [[touched, 32]] and touched <= 128, sent
+assert sum(shape[0] for shape in sent if len(shape) == 1 and shape[0] > 10) == others, sent
+steps.close()
+"""
+
+
+@needs_signals
+def test_under_ddp_only_the_touched_rows_travel(configure, tmp_path):
+    (tmp_path / "rank.py").write_text(COUNTING_RANK)
+    run_forked(str(tmp_path / "rank.py"), settings_file(configure(**SPEEDRUN)), ranks=2)
+
+
 def test_bigrams_that_share_a_row_get_nearly_orthogonal_vectors():
     table = lively_model(variant="speedrun", bigram_rows_per_token=1, d_model=256).bigram_table
     tokens = torch.cartesian_prod(torch.arange(60), torch.arange(60))
-    sharing = tokens[_hash_bigrams(tokens, torch.arange(2)[None], None)[:, 1] % 300 == 7]
+    sharing = tokens[table.rows_of(tokens, None)[:, 1] == 7]
     vectors = F.normalize(table(sharing, torch.arange(2)[None], None)[:, 1])
     assert len(sharing) > 5 and (vectors @ vectors.T).triu(1).abs().max() < 0.4
 

@@ -116,8 +116,8 @@ def test_epochs_end_where_the_data_does(configure, tokenizer):
     config = configure(training__num_epochs=2, training__keep_last=9)
     results = train_model(config)
     epoch = sum(len(tokenizer.encode(text)) + 2 for text in prose(60))
-    assert results["train/tokens"] == 2 * epoch - 1
-    assert results["step"] == results["total_steps"] == math.ceil((2 * epoch - 1) / 128)
+    assert results["train/tokens"] == 2 * (epoch - 1)
+    assert results["step"] == results["total_steps"] == math.ceil(2 * (epoch - 1) / 128)
     assert math.ceil(epoch / 128) in saved_steps(config)
     assert results["train/lr"] < 0.1 * max(rate for _, rate in series(config, "train/lr"))
 
@@ -137,7 +137,7 @@ def test_one_infinite_gradient_is_one_skip(configure, precision, capsys):
     assert [torch.equal(a[1], b[1]) for a, b in zip(steps, steps[1:], strict=False)] == [False, True, False, False]
     assert [metrics["train/skipped_steps"] for metrics, _ in steps] == [0, 0, 1, 1, 1]
     assert steps[3][0].get("train/loss_scale") == (32768 if precision == "fp16" else None)
-    assert capsys.readouterr().err.count("non-finite") == 1
+    assert capsys.readouterr().err.count("non-finite") == 3  # in the progress lines of steps 3 to 5
 
 
 def test_a_real_fp16_overflow_backs_off_and_then_follows_fp32(configure):
