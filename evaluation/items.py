@@ -13,7 +13,7 @@ from generation.conversations import CONTEXT_KEYS, QUESTION_KEYS, Question, Row,
 from tokenizer.chat import Message
 
 PROMPT_KEYS = (*CONTEXT_KEYS, "query", *QUESTION_KEYS)  # a passage comes before its question
-ANSWER_KEYS = ("gold", "answer", "answerKey", "label")
+ANSWER_KEYS = ("gold", "answer", "answerkey", "label")
 CHOICE_COLUMN = re.compile(r"[a-j]|(option|choice)[ _]?\w", re.IGNORECASE)
 
 

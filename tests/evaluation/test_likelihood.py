@@ -1,4 +1,6 @@
 import copy
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -84,3 +86,15 @@ def test_accuracy_its_normalisation_and_its_error(tokenizer, monkeypatch):
         "", [Item(["q"], ["a", "bbb"], answer) for answer in (0, 0, 0, 1)]
     )
     assert (scores["accuracy"], scores["normalized_accuracy"], scores["standard_error"]) == (0.75, 0.25, 0.25)
+
+
+def test_a_rank_scores_only_its_own_items(tokenizer):
+    scorer = Scorer(lively_model(seq_len=96), tokenizer, GenerationConfig())
+    parts = [scorer.predict("", ITEMS[rank::3]) for rank in range(3)]
+
+    def all_gather(mine):
+        assert mine == parts[1]
+        return parts
+
+    second = replace(scorer, world=SimpleNamespace(rank=1, size=3, all_gather=all_gather))
+    assert second.score("", ITEMS) == scorer.score("", ITEMS)
