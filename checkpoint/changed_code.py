@@ -10,7 +10,7 @@ from checkpoint.probe import custom_class, fill_with_noise, probe_logits, probe_
 from checkpoint.stored_model import ModelArgument, StoredModel
 from checkpoint.tensors import check_shapes
 from config import ModelConfig, TrainingConfig, UserError
-from model import build_model
+from model import GPT, build_model
 
 TOLERANCE = 1e-3  # of the largest logit. Rounding differs between machines by a hundredth of this.
 INSIST = "training.allow_changed_model=true"
@@ -98,18 +98,37 @@ def stock_names(config: ModelConfig) -> set[str]:
 
 
 def difference_from_stock(config: ModelConfig, are_additions_trained: bool) -> float:
-    """Compare a small model that has these settings with the stock one, over the whole context."""
-    small = config.model_copy(update=STOCK_SETTINGS)
-    positions = [position for position in STOCK_POSITIONS if position + 1 < 2 * max(config.seq_len, 4)]
-    try:
-        with torch.random.fork_rng(devices=[]):
-            model = build_model(small, STOCK_VOCABULARY)
-        fill_with_noise(model, model.state_dict() if are_additions_trained else stock_names(small))
-        logits = probe_logits(model, positions[-1] + 1, STOCK_VOCABULARY, positions)[:, 0]
-    except Exception:  # an edited model may fail in any way, and the stock one does not
-        return math.inf
-    expected = STOCK_LOGITS[config.qk_norm, config.tie_embeddings][: len(positions)]
-    return relative_difference(logits, torch.tensor(expected))
+    """Compare a narrow model that has these settings with the stock one, over the whole context and in every layer."""
+    depth = STOCK_SHAPE["n_layers"]
+    trials = [(depth, 0, max(config.seq_len, 4))]  # the layers, the first one that acts, and the length
+    for first in range(depth, config.n_layers, depth):
+        trials.append((config.n_layers, min(first, config.n_layers - depth), 128))
+    differences = []
+    for n_layers, first, length in trials:
+        small = config.model_copy(update=STOCK_SETTINGS | {"n_layers": n_layers})
+        positions = [position for position in STOCK_POSITIONS if position + 1 < 2 * length]
+        try:
+            with torch.random.fork_rng(devices=[]):
+                model = build_model(small, STOCK_VOCABULARY)
+            fill_with_noise(model, model.state_dict() if are_additions_trained else stock_names(small))
+            _keep_blocks(model, range(first, first + depth))
+            logits = probe_logits(model, positions[-1] + 1, STOCK_VOCABULARY, positions)[:, 0]
+        except Exception:  # an edited model may fail in any way, and the stock one does not
+            return math.inf
+        expected = STOCK_LOGITS[config.qk_norm, config.tie_embeddings][: len(positions)]
+        differences.append(relative_difference(logits, torch.tensor(expected)))
+    return max(differences)
+
+
+@torch.no_grad()
+def _keep_blocks(model: GPT, kept: range) -> None:
+    """Give the `kept` blocks the first ones' weights, and zero the others, which makes a stock block the identity."""
+    weights = [copy.deepcopy(block.state_dict()) for block in model.blocks[: len(kept)]]
+    for index, block in enumerate(model.blocks):
+        if index in kept:
+            block.load_state_dict(weights[index - kept.start])
+        else:
+            torch._foreach_zero_(list(block.parameters()))
 
 
 def relative_difference(actual: Tensor, expected: Tensor) -> float:

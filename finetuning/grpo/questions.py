@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any, Self
@@ -62,7 +63,7 @@ class QuestionFormat(RecordFormat):
 
 
 class Questions:
-    """A run's questions, in memory. One that leaves no room for a reply is refused."""
+    """A run's questions, in memory. One that leaves no room for a reply is a bad record."""
 
     def __init__(self, plan: Plan) -> None:
         self.config = plan.config
@@ -79,9 +80,14 @@ class Questions:
             raise UserError(f"{question.location}: {problem}. Raise model.seq_len, or remove the row.") from None
 
     def _read(self, corpus: Corpus) -> list[Question]:
-        questions = list(corpus.documents())
-        for question in questions:
-            self.encode(question)
+        questions = []
+        skips = [UserError] if self.config.data.on_bad_record == "skip" else []
+        for question in corpus.documents():
+            with suppress(*skips):
+                self.encode(question)
+                questions.append(question)
+        if not questions:
+            raise corpus.empty_error()
         return questions
 
     def summary(self) -> dict[str, str]:

@@ -200,11 +200,13 @@ def test_a_fork_adds_a_reward_to_the_table(configure, monkeypatch):
     assert train_model(configure(grpo__reward="seven", training__max_steps=1))["grpo/reward"] == 7
 
 
-def test_a_question_that_leaves_no_room_is_refused(configure, tmp_path):
+def test_a_question_that_leaves_no_room_is_a_bad_record(configure, tmp_path):
     long = {"question": "z" * 40, "answer": "yes"}
     path = write_jsonl(tmp_path / "long.jsonl", [*QUESTIONS * 10, long])
     with pytest.raises(UserError, match="long.jsonl, line 201: .*no room for a reply"):
         Trainer(configure(data__train=path))
+    questions = Trainer(configure(data__train=path, data__on_bad_record="skip")).method.questions.train[0]
+    assert {question.row["question"] for question in questions} <= {row["question"] for row in QUESTIONS}
 
 
 def test_a_reply_that_was_cut_off_earns_nothing_for_being_right():

@@ -8,7 +8,7 @@ from checkpoint import changed_code as stock
 from checkpoint import probe
 from config import ModelConfig
 from interop.names import SETTINGS, transformers_name
-from model import build_model
+from model import Block, build_model
 
 
 def logits_in_transformers(qk_norm, tied):
@@ -30,3 +30,13 @@ def test_transformers_gives_the_stock_logits_and_so_do_we(qk_norm, tied):
     assert stock.relative_difference(torch.tensor(stock.STOCK_LOGITS[qk_norm, tied]), expected) < stock.TOLERANCE / 10
     config = ModelConfig(seq_len=4096 if tied and qk_norm else 100, qk_norm=qk_norm, tie_embeddings=tied)
     assert stock.difference_from_stock(config, True) < stock.TOLERANCE / 10
+
+
+@pytest.mark.parametrize("layer", [None, 8, 19])
+def test_an_edit_of_one_deep_layer_is_seen(layer, monkeypatch):
+    forward = Block.forward
+    monkeypatch.setattr(
+        Block, "forward", lambda self, x, *rest: forward(self, x, *rest) + 0.1 * x * (self.index == layer)
+    )
+    difference = stock.difference_from_stock(ModelConfig(seq_len=64, n_layers=20), True)
+    assert (difference > stock.TOLERANCE) == (layer is not None)
