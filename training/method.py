@@ -4,10 +4,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from launch.data import open_batches
-
 from data import Batch, BatchStream, Cursor, stream_metrics
 from launch import Plan, World
+from launch.data import open_batches
 from model import LanguageModel, Objective
 from model.interface import evaluating
 from model.sampling import continue_prompts

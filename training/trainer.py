@@ -69,6 +69,7 @@ class Trainer:
             self.plan = plan = lifecycle.plan_run(config, world, model, optimizer, documents)
             self.config = plan.config
             self.tokenizer = plan.tokenizer
+            self.precision = plan.precision
             self.flops_per_token = round(plan.flops_per_token())
             self.model, probe, self.self_check = lifecycle.build_run_model(plan, model, world)
             method_class = addons.method_class(plan.config) or Method
