@@ -29,7 +29,7 @@ def one_rank(run_dir: str, strategy: str, stop_at: str) -> None:
     moments = [tensor for state in trainer.optimizer.state.values() for tensor in state.values()]
     tensors = [*weights, *(weight.grad for weight in weights), *moments]
     held = sum(local_part(tensor).nbytes for tensor in tensors)
-    os.write(1, json.dumps({"held": held, "peak": peak_memory(trainer.precision.device)}).encode() + b"\n")
+    os.write(1, json.dumps({"held": held, "peak": peak_memory(trainer.plan.precision.device)}).encode() + b"\n")
 
 
 def main() -> None:

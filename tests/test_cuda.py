@@ -57,7 +57,13 @@ def test_compiled_training_follows_the_cpu_and_resumes_there(configure, precisio
 
 @pytest.mark.parametrize("variant", ["standard", "speedrun"])
 def test_the_host_does_not_wait_between_log_steps(configure, variant):
-    config = configure(**WIDE, model__variant=variant, runtime__precision="fp16", training__log_every=100, optimizer__schedule="constant")
+    config = configure(
+        **WIDE,
+        model__variant=variant,
+        runtime__precision="fp16",
+        training__log_every=100,
+        optimizer__schedule="constant",
+    )
     losses = []
     try:
         for metrics in Trainer(config).steps():

@@ -73,6 +73,7 @@ def make_optimizers(model: nn.Module, given: OptimizerArgument, config: Config, 
         optimizer = given(list(trainable.values()))
 
     optimizers = [optimizer]
+    table: Any
     for table in model.modules():
         if getattr(table, "optimizer_role", None) == "rows" and table.weight in by_rows:
             from model.speedrun.tables import RowAdam  # the standard model has no such table

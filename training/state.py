@@ -70,7 +70,7 @@ def restore_train_step(train_step: TrainStep, checkpoint: Checkpoint) -> None:
             targets[name] = torch.empty(shapes[name], dtype=dtype, device=device)
         return targets[name]
 
-    parameters = {}
+    parameters: dict[str, Tensor] = {}
     for group in optimizer.param_groups:
         parameters.update(zip(group["param_names"], group["params"], strict=True))
     model_shapes = checkpoint.shapes("model")

@@ -153,6 +153,7 @@ class TrainStep:
         """Lower `micro_batch_size` until a whole step fits on every rank."""
         sequences = math.ceil(self.config.batch_sequences / self.world.size)
         device = self.precision.device
+        reserve: Tensor | None
         while True:
             try:
                 held_back = int(HEADROOM * total_memory(device)) if self.micro_batch_size > 1 else 0
