@@ -18,6 +18,8 @@ class LanguageModel(nn.Module, ABC):
 
     config: ModelConfig
     vocab_size: int
+    trained_context: int  # the longest that its weights have been trained at, once it has been loaded
+    is_chat = False  # whether it was trained on conversations
     causal = True  # a model that is meant to see later tokens says so here, or the self-check refuses it
     cache_is_exact = True  # the self-check clears this if `decode` gives other results with a cache
     lengths_vary = False  # whether `decode` cuts a batch into sequences of lengths that change from step to step

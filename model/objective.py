@@ -76,15 +76,16 @@ class Objective(nn.Module):
 
         Only a call with `may_sample` gets the sampled softmax. The terms of one call must share one weight.
         """
-        chunk_size = self._chunk_size(hidden)
         if sample is None or not may_sample:
+            chunk_size = self._chunk_size(hidden)
             return chunked_sum(self.summed_terms, [hidden], targets, list(self.parameters()), chunk_size, scale)
         assert isinstance(self.model, GPT)
         # One lookup, outside the compiled code, which would add up its gradients in no fixed order.
-        rows = F.embedding(torch.cat((sample.entries, targets.flatten().clamp(min=0))), self.model.head_weight)
+        rows = self.model.head_weight.index_select(0, torch.cat((sample.entries, targets.flatten().clamp(min=0))))
         sample_rows, target_rows = rows.split([len(sample.entries), targets.numel()])
         terms_of = partial(self.sampled_terms, sample, sample_rows)
         weights = [sample_rows if each is self.model.head_weight else each for each in self.parameters()]
+        chunk_size = chunk_tokens(hidden.device, len(sample.entries), self.is_compiled)
         return chunked_sum(terms_of, [hidden, target_rows], targets, weights, chunk_size, scale)
 
     def summed_terms(self, hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
