@@ -23,7 +23,7 @@ def with_shortcuts(config: Config, vocab_size: int, is_gpt: bool, may_sample: bo
     stages = []
     if is_pretraining and seq_len >= 256 and seq_len % 4 == 0:
         stages = [StageConfig(start=0, seq_len=seq_len // 4), StageConfig(start=0.4)]
-    sample = vocab_size // 4 if is_pretraining and may_sample and vocab_size >= 2048 else 0
+    sample = vocab_size // 2 if is_pretraining and may_sample and vocab_size >= 2048 else 0
     return _filled_in(config, {"training.stages": stages, "training.softmax_sample": sample})
 
 
