@@ -126,6 +126,8 @@ class DataConfig(Section):
     """A field that holds a chat answer's reasoning, besides the usual ones such as `reasoning` and `thinking`."""
     reasoning_separator: str | None = None
     """The part of a chat answer before this string is treated as reasoning. GSM8K uses `####`."""
+    ignore_unused_text: bool = False
+    """Train on chat rows although a field of running text is no part of them. Runs of earlier releases do."""
     document_mask: bool = False
     """Stop attention at document boundaries, and restart the positions there. It is always on for chat."""
     cache_dir: MayChange[str | None] = None

@@ -146,11 +146,13 @@ class CopyFilter:
         self.cuts = cuts
         self.copies = 0  # the documents so far that had a copy in them
         self.names: set[str] = set()
+        short: set[str] = set()
         found = [shingles([])]
         first = 0
         for group in corpus.groups(scored):
             texts = [keys.of(document) for document in group]
             self.names.update(name_of(text) for text in texts if text)
+            short.update(name_of(text) for text in texts if len(text) < SHINGLE_BYTES)
             hashes, owners = shingles(texts)
             found.append((hashes, owners + first))
             first += len(group)
@@ -163,6 +165,8 @@ class CopyFilter:
             fresh = {name: text for text in map(keys.of, group) if (name := name_of(text)) not in seen}
             seen.update(fresh)
             np.add.at(repeats, self._find(list(fresh.values()))[0], 1)
+        if keys.ordinary and len(short & self.names & seen) < len(self.names) * corpus.sample[1] / 50:
+            self.names -= short  # where short lines recur, a few match by chance
         self.hashes = self.hashes[repeats <= MOST_REPEATS]
         self.owners = self.owners[repeats <= MOST_REPEATS]
         self.enough = np.clip(np.bincount(self.owners) / 2, 2, ENOUGH_SHINGLES)  # for each scored document

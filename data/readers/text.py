@@ -62,7 +62,7 @@ class TextFile(File):
         line = 1
         with self.open(part) as (stream, file):
             for text in self._stretches(stream, is_end=part == self.parts - 1):
-                fraction = file.tell() / self.stored_size if self.parts == 1 else 0
+                fraction = file.tell() / max(1, self.stored_size) if self.parts == 1 else 0
                 pieces = re.split(f"({self.breaks})", text)  # document, break, document, ...
                 for index, piece in enumerate(pieces):
                     if index % 2 == 0 and piece.strip():

@@ -30,6 +30,7 @@ def test_a_folder_gives_all_its_text_and_the_summary_names_the_rest(tmp_path, to
         "package.json": "{}",
         "logo.png": b"\x89PNG\0\0",
         "empty.jsonl": "",
+        "__init__.py": "",
         ".hidden": "no",
     }
     splits = splits_of(fill(tmp_path / "set [1]", texts | others | {"f.jsonl": as_jsonl(["in f"])}), UNRELATED)

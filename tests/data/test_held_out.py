@@ -76,7 +76,7 @@ def test_repeated_lines_templates_and_shared_phrases_are_no_copies():
     licence = noise(1, seed=5, length=600)[0]
     play = [line for text in TEXTS[:40] for line in ("First Citizen:", text)]
     for train, validation in (
-        (play, ["First Citizen:", *noise(3, seed=1)]),
+        ([*play, "Ay, my lord."], ["First Citizen:", "Ay, my lord.", *noise(99, seed=1)]),
         ([licence + text[:100] for text in TEXTS[:40]], [licence + "Something else."]),
         (TEXTS[:9], [TEXTS[0][:80] + noise(1, seed=1)[0]]),
     ):
