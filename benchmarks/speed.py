@@ -37,7 +37,7 @@ Rounds = dict[str, list[dict[str, Any]]]
 
 def write_tokenizer(config: Config, path: Path) -> None:
     """A small corpus may give too few entries. Unused ones fill it up, since the size decides the work."""
-    settings = given_settings(config) | {"run_dir": str(path.with_suffix(""))}
+    settings: dict[str, Any] = given_settings(config) | {"run_dir": str(path.with_suffix(""))}
     settings["tokenizer"] = settings.get("tokenizer", {}) | {"file": None}
     tokenizer = make_plan(get_config(settings), World()).tokenizer
     tokenizer.backend.add_tokens(
