@@ -11,7 +11,6 @@ import json
 import os
 import random
 import re
-import resource
 import subprocess
 import sys
 import tempfile
@@ -39,13 +38,18 @@ def open_stream(path: str, tokenizer: Any, cache: Path, seed: int = 0, epochs: i
     return closing(data.BatchStream(splits.train, tokenizer, SHAPE, seed, None, epochs, **options))
 
 
+def peak_megabytes() -> float:
+    """Return this process's peak memory, on Linux. `getrusage` would count its parent's too."""
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1000
+
+
 def measure(kind: str, path: str, tokenizer_file: Path, cache: Path) -> dict[str, float]:
     """Take one kind of measurement, in this process."""
     import data  # noqa: F401  (so that the memory is beyond the imports)
     from tokenizer import adopt_tokenizer
 
     tokenizer: Any = adopt_tokenizer(tokenizer_file, {})
-    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    memory = peak_megabytes()
     start = time.perf_counter()
     if kind == "start":
         with open_stream(path, tokenizer, cache) as stream:
@@ -53,7 +57,7 @@ def measure(kind: str, path: str, tokenizer_file: Path, cache: Path) -> dict[str
             seconds = time.perf_counter() - start
             for _ in islice(stream, 130):  # into the second shard
                 pass
-        return {"seconds": seconds, "megabytes": (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - memory) / 1000}
+        return {"seconds": seconds, "megabytes": (peak_megabytes() - memory)}
     if kind == "topics":
         with open_stream(path, tokenizer, cache) as stream:
             texts = [tokenizer.decode(batch.tokens.flatten().tolist()) for batch, _ in islice(stream, 20)]
@@ -127,7 +131,10 @@ def report(corpus: Path, checkouts: list[Path], size: int, rounds: int, folder: 
         (f"{size // 50_000:,} MB in 1 gzip file", {"repeats": 20, "ending": "jsonl.gz"}),
     ):
         results = run("start", write(folder / name, lines, **form))  # type: ignore[arg-type]
-        yield [f"First batch, memory: {name}", *(f"{one['seconds']:.1f} s, {one['megabytes']:.0f} MB" for one in results)]
+        yield [
+            f"First batch, memory: {name}",
+            *(f"{one['seconds']:.1f} s, {one['megabytes']:.0f} MB" for one in results),
+        ]
     for files, ending in ((1, "jsonl"), (1, "parquet"), (1, "jsonl.gz"), (20, "jsonl.gz")):
         results = run("topics", write(folder / f"{files}.{ending}", lines, files, ending=ending))
         yield [f"Topics in a batch: {files} {ending}", *(f"{one['topics']:.1f}" for one in results)]
@@ -148,7 +155,7 @@ def main() -> None:
     parser.add_argument("corpus", type=Path, help="JSON lines with a field text, from which words are drawn")
     parser.add_argument("--old", type=Path, help="another checkout to measure")
     parser.add_argument("--megabytes", type=int, default=200, help="the size of the smaller corpora")
-    parser.add_argument("--rounds", type=int, default=2, help="of the speed")
+    parser.add_argument("--rounds", type=int, default=1, help="of the speed")
     arguments = parser.parse_args()
     checkouts = [Path(__file__).parents[1], *filter(None, [arguments.old])]
     print("| | This checkout |" + " The old one |" * bool(arguments.old) + "\n|---|" + "---|" * len(checkouts))

@@ -201,7 +201,7 @@ class CopyFilter:
         distinct = np.unique(np.stack((owners, places)), axis=1)
         pairs, shared = np.unique(np.stack((distinct[0], self.owners[distinct[1]])), axis=1, return_counts=True)
         has_copy[pairs[0, shared >= self.enough[pairs[1]]]] = True
-        kept = []
+        kept: list[Document] = []
         for document, is_touched in zip(rest, has_copy.tolist(), strict=True):
             kept += self._without_copies(document) if is_touched else [document]
         self.copies += int(has_copy.sum())

@@ -3,13 +3,14 @@
 import hashlib
 import heapq
 import pickle
+import shutil
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, chain
 from operator import itemgetter
-from tempfile import SpooledTemporaryFile
+from tempfile import SpooledTemporaryFile, gettempdir
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -111,7 +112,8 @@ class Corpus:
         is_last = False
         while not is_last:
             before = counts.copy()
-            with SpooledTemporaryFile(3 * SHARD_BYTES) as spool:
+            uses_disk = readers > 1 and shutil.disk_usage(gettempdir()).free > 8 * at_once
+            with SpooledTemporaryFile(SHARD_BYTES if uses_disk else 0) as spool:  # 0 keeps it in memory
                 offsets = []
                 length = 0
                 for _, size, document in stream:

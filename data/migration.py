@@ -110,7 +110,8 @@ def _sample(corpus: Corpus, cap: int, is_format_1: bool) -> tuple[list[Document]
     for index in np.random.RandomState(0).permutation(len(parts)):
         fraction = sizes[index] / sizes.sum()
         length = 0
-        for document in corpus.read(*parts[index], Counter()):
+        source, part = parts[index]
+        for document in corpus.read(source, part, Counter()):
             sample.append(document)
             length += corpus.format.length(document)
             if length >= cap * max(fraction, 1 / 64):

@@ -97,8 +97,7 @@ def validation_fingerprint(corpus: Corpus) -> str:
     digest = hashlib.sha256(repr(config.validation_max_tokens).encode())
     length = 0
     for document in capped_documents(corpus):
-        is_plain = isinstance(document, str) or corpus.format.keeps_whole  # others may know their file's name
-        digest.update(ascii(document if is_plain else corpus.format.texts(document)).encode())
+        digest.update(ascii(document if isinstance(document, str) else corpus.format.texts(document)).encode())
         length += corpus.format.length(document)
         if length > HASHED_LENGTH:
             digest.update(repr((corpus.fingerprint, config.validation_max_bytes)).encode())

@@ -119,7 +119,7 @@ def _download(corpus: Corpus, path: Path, count: int, skip: int, noted: dict[str
 
 def remove_downloads(config: DataConfig) -> list[Path]:
     """Remove the files that have a receipt and are still as they were downloaded, and return them."""
-    removed = []
+    removed: list[Path] = []
     for path, _ in _downloads(config):
         receipt = _beside(path, "download.json")
         noted = read_json(receipt) if receipt.exists() else {}

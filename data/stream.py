@@ -105,7 +105,7 @@ class CorpusStream:
                 else:
                     current = wait_for_next()
                     if current and current[0] == epoch:
-                        self._move(*current, 0)
+                        self._move(epoch, current[1], current[2], 0)
                     else:
                         self._update(epochs=epoch + 1.0, place=None)
                 yield row

@@ -32,7 +32,7 @@ def open_data(config: Config, start: Start, world: World, documents: Iterable[An
     stored = start.checkpoint.description.train if start.checkpoint else []
     if not stored and start.base and start.base.checkpoint:  # a fine-tune inherits only what was held out
         earlier = [entry for entry in start.base.checkpoint.description.train if entry.get("version") == VERSION]
-        stored = [entry | {"commits": {}} for entry in earlier]
+        stored = [entry | {"commits": {}, "older": None} for entry in earlier]
     splits = open_splits(record_format, documents, stored)
     if start.resumed and splits.known != stored:
         raise UserError(

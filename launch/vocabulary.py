@@ -15,16 +15,13 @@ from tokenizer.learning import ABOUT_META_PKL, end_of_text_names, locate_tokeniz
 
 
 def names_a_tokenizer(settings: TokenizerConfig) -> bool:
-    """Whether `tokenizer.file` is one to read, and not the place to save a new one."""
+    """Say whether `tokenizer.file` is one to read, and not the place to save a new one."""
     file = settings.file or ""
     return file.startswith("hf:") or Path(file).expanduser().is_file()
 
 
 def is_same_tokenizer(settings: TokenizerConfig, tokenizer: Tokenizer, exactly: bool = False) -> bool:
-    """False if `tokenizer.file` is another one. Unless `exactly`, it may lack special tokens, or name them otherwise.
-
-    If it only has tokens added, it is refused, since the model has no rows for them.
-    """
+    """Say whether `tokenizer.file` can be this one. Unless `exactly`, it may lack special tokens or rename them."""
     if not names_a_tokenizer(settings):
         return True
     path = locate_tokenizer(str(settings.file))
@@ -40,7 +37,7 @@ def is_same_tokenizer(settings: TokenizerConfig, tokenizer: Tokenizer, exactly: 
 
 
 def find_tokenizer(config: Config, splits: Splits, write: bool) -> Tokenizer:
-    """The token files' own tokenizer, or the user's file, or one that is trained on the data."""
+    """Return the token files' own tokenizer, or the user's file, or one that is trained on the data."""
     settings = config.tokenizer
     path = locate_tokenizer(settings.file) if settings.file else None
     if splits.token_corpora():
@@ -74,11 +71,13 @@ def _train(splits: Splits, settings: TokenizerConfig) -> Tokenizer:
 
 
 def _tokenizer_of_run_folder(config: Config, splits: Splits, write: bool) -> Tokenizer:
-    """The one that `prepare.py` or an earlier start has trained with the same data and settings, or a new one."""
-    settings, folder = config.tokenizer, RunFolder(config.run_dir).path
+    """Reuse the tokenizer that was trained here with the same data and settings, or train a new one."""
+    settings = config.tokenizer
+    folder = RunFolder(config.run_dir).path
     fingerprints = [corpus.fingerprint for corpus in splits.train]
-    recipe = {"settings": settings.model_dump(), "data": fingerprints, "held_out": config.data.validation is None}
-    note, path = folder / TOKENIZER_NOTE, folder / "tokenizer.json"
+    recipe = {"settings": settings.model_dump(), "data": fingerprints, "validation": splits.validation_state()}
+    note = folder / TOKENIZER_NOTE
+    path = folder / "tokenizer.json"
     if note.exists() and path.exists():
         learned = adopt_tokenizer(path, {})
         if read_json(note) == recipe | {"tokenizer": learned.fingerprint}:
@@ -111,7 +110,7 @@ def _tokenizer_of_token_files(splits: Splits, path: Path | None, settings: Token
 
 
 def _is_adopted_from(tokenizer: Tokenizer, path: Path, settings: TokenizerConfig) -> bool:
-    """Whether a run made `tokenizer` from this file, be it for text or for token files."""
+    """Say whether a run made `tokenizer` from this file, be it for text or for token files."""
     renamed = settings.special_tokens
     if tokenizer.conventions.eos_token != "</s>" or tokenizer.conventions.bos_token != "<s>":
         renamed = end_of_text_names(path) | renamed

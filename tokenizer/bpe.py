@@ -27,7 +27,7 @@ LAST_BOUNDARY = re.compile(r".*[^\W\d_](?=[ \n,.，。])", re.DOTALL)
 
 @dataclass(frozen=True)
 class Conventions:
-    """What a `tokenizer.json` leaves unsaid."""
+    """The special tokens and the template, which a `tokenizer.json` does not name."""
 
     chat_template: str
     bos_token: str = "<s>"
@@ -60,7 +60,7 @@ class Tokenizer:
         )
 
     def new_backend(self) -> tokenizers.Tokenizer:
-        """A tokenizer of the `tokenizers` library that neither pads, truncates nor adds tokens."""
+        """Make a tokenizer of the `tokenizers` library that neither pads, truncates nor adds tokens."""
         backend = tokenizers.Tokenizer.from_str(self.definition)
         backend.no_padding()
         backend.no_truncation()
@@ -79,11 +79,11 @@ class Tokenizer:
         return Tokenizer, (self.definition, self.conventions)
 
     def encode(self, text: str) -> list[int]:
-        """The ids of a text, with no special token added."""
+        """Return the ids of a text, with no special token added."""
         return self.encode_batch([text])[0].tolist()
 
     def encode_batch(self, texts: Sequence[str]) -> "list[array[int]]":
-        """The ids of each text. They are arrays, since lists would take ten times the memory."""
+        """Return the ids of each text. They are arrays, since lists would take ten times the memory."""
         encoded = [array("i") for _ in texts]
         for owners, pieces in self._calls(texts):
             for owner, encoding in zip(owners, self.backend.encode_batch_fast(pieces), strict=True):
@@ -91,7 +91,7 @@ class Tokenizer:
         return encoded
 
     def _calls(self, texts: Sequence[str]) -> Iterator[tuple[list[int], list[str]]]:
-        """Pieces to encode at once, each with the index of its text."""
+        """Yield the pieces to encode at once, each with the index of its text."""
         owners: list[int] = []
         pieces: list[str] = []
         length = 0
@@ -108,16 +108,16 @@ class Tokenizer:
         yield owners, pieces
 
     def encode_prompt(self, text: str) -> list[int]:
-        """The ids of a text, after the start token if the model expects one."""
+        """Return the ids of a text, after the start token if the model expects one."""
         ids = self.encode(text)
         return [self.bos_id, *ids] if self.conventions.prompt_has_bos or not ids else ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The text of these ids, with special tokens spelled out."""
+        """Return the text of these ids, with special tokens spelled out."""
         return self.backend.decode(list(ids), skip_special_tokens=False)
 
     def count_bytes(self, ids: np.ndarray) -> int:
-        """The UTF-8 bytes of the text that these ids stand for. Special tokens have none."""
+        """Count the UTF-8 bytes of the text that these ids stand for. Special tokens have none."""
         if self.can_cut:  # byte-level, so the count is also right where the ids begin or end inside a character
             return int(self._token_bytes[ids].sum())
         return len(self.decode(ids[~np.isin(ids, list(self.special_ids.values()))].tolist()).encode())
@@ -148,19 +148,19 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for tokenizers that give equal ids, however their files are laid out."""
+        """A hash that is equal for tokenizers that give equal ids, however their files are laid out."""
         content = json.loads(self.backend.to_str())
         parts = [content[key] for key in ("normalizer", "pre_tokenizer", "model", "added_tokens")]
         return hashlib.sha256(json.dumps([*parts, self.bos_id, self.eos_id], sort_keys=True).encode()).hexdigest()
 
     def files(self) -> dict[str, str]:
-        """The content of the files that store this tokenizer, by file name."""
+        """Return the content of the files that store this tokenizer, by file name."""
         conventions = json.dumps(asdict(self.conventions), indent=2)
         return {"tokenizer.json": self.definition, "tokenizer_conventions.json": conventions}
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        """From a folder that holds `files()`."""
+        """Read a folder that holds `files()`."""
         conventions = Conventions(**read_json(folder / "tokenizer_conventions.json"))
         return cls(read_backend(folder / "tokenizer.json").to_str(), conventions)
 
@@ -187,7 +187,7 @@ def read_backend(path: Path) -> tokenizers.Tokenizer:
 
 
 def cut_text(text: str, length: int) -> Iterator[str]:
-    """Pieces of at most `length`, cut between pre-tokens wherever a piece has such a boundary."""
+    """Yield pieces of at most `length`, cut between pre-tokens wherever a piece has such a boundary."""
     start = 0
     while len(text) - start > length:
         boundary = LAST_BOUNDARY.match(text, start, start + length)

@@ -72,18 +72,18 @@ def adopt_tokenizer(path: Path, renamed: dict[str, str]) -> Tokenizer:
     names = [renamed.get(name, name) for name in SPECIAL_TOKENS]
     remove_dropout(backend)
     backend.add_special_tokens(names)
-    return Tokenizer(backend.to_str(), Conventions(NATIVE_TEMPLATE, *names[:3]))
+    return Tokenizer(backend.to_str(), Conventions(NATIVE_TEMPLATE, names[0], names[1], names[2]))
 
 
 def end_of_text_names(path: Path) -> dict[str, str]:
-    """For a tokenizer without `<s>` or `</s>`, the renaming to the end-of-text token that its token files have."""
+    """Rename a missing `<s>` or `</s>` to the end-of-text token, which is what the token files have."""
     backend = read_backend(path)
     theirs = next((token for token in END_OF_TEXT if backend.token_to_id(token) is not None), None)
     return {name: theirs for name in SPECIAL_TOKENS[:2] if theirs and backend.token_to_id(name) is None}
 
 
 def locate_tokenizer(file: str) -> Path:
-    """The path that `tokenizer.file` stands for. `hf:owner/name` is downloaded from the Hub, or found in its cache."""
+    """Return the path of `tokenizer.file`. `hf:owner/name` is downloaded from the Hub, or found in its cache."""
     if file.endswith(".pkl"):
         raise UserError(f"tokenizer.file is {file}, but has to be a tokenizer.json. {ABOUT_META_PKL}")
     if not file.startswith("hf:"):
