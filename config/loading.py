@@ -48,8 +48,9 @@ def _drop_what_a_base_replaces(reference: dict[str, Any], overrides: list[str]) 
     changes: dict[str, Any] = {"data": {}, "training": {}}
     for override in overrides:
         _apply_override(changes, override)
-    if (changes["training"] or {}).keys() & {"init_from", "resume_from"}:
-        has_data = "train" in (changes["data"] or {})
+    training = changes["training"] if isinstance(changes["training"], dict) else {}
+    if training.get("init_from") or training.get("resume_from"):
+        has_data = isinstance(changes["data"], dict) and "train" in changes["data"]
         for section in list(reference) if has_data else ["model", "tokenizer"]:
             reference.pop(section, None)
 

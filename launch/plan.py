@@ -94,7 +94,7 @@ def make_plan(
     vocab_size = start.base.vocab_size if start.base else tokenizer.vocab_size
 
     if not parent and "seq_len" not in start.asked.model.model_fields_set:
-        config = _with_context(config, start, splits, tokenizer, precision, world)
+        config = _with_context(config, start, splits, tokenizer, precision, world, budget.memory)
     splits.format.config = config
     budget = replace(budget, epoch_tokens=splits.tokens_before_repeat(tokenizer))
     config, costs, shape_flops, size = choose_model(config, start, model, vocab_size, budget, precision)
@@ -218,7 +218,7 @@ def _with_recipe(config: Config, length: Length, epoch_tokens: int | None) -> Co
 
 
 def _with_context(
-    config: Config, start: Start, splits: Splits, tokenizer: Tokenizer, precision: Precision, world: World
+    config: Config, start: Start, splits: Splits, tokenizer: Tokenizer, precision: Precision, world: World, memory: int
 ) -> Config:
     """Choose a context that holds the chat rows. A fine-tune's also fits its text and the device."""
     config = config.model_copy(deep=True)
@@ -236,7 +236,7 @@ def _with_context(
             model = base.construct(config.model)
         costs = count_costs(model, config.model.seq_len, precision.dtype)
         needed = sum(expected_memory(config, costs, precision, 1, world.size).values())
-        if config.batch_tokens <= epoch_tokens and needed <= total_memory(precision.device):
+        if config.batch_tokens <= epoch_tokens and needed <= memory:
             break
         config.model.seq_len //= 2
     return config

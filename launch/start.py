@@ -102,12 +102,13 @@ def _resumed_settings(config: Config, checkpoint: Checkpoint) -> Config:
 
     differences = []
     for key, value in sorted(now.items()):
-        comes_with_weights = key.startswith("model.") and key.removeprefix("model.") not in FREE_OF_WEIGHTS
         began_with = run.given.get(key, value)
-        was_removed = began_with != value and not (comes_with_weights and not config.from_scratch)
-        if value != stored.get(key) and (key in chosen or was_removed):
-            shown = began_with if began_with != value else stored.get(key)
-            differences.append(f"  {key}: {shown!r} in the run, {value!r} now")
+        comes_with_weights = key.startswith("model.") and key.removeprefix("model.") not in FREE_OF_WEIGHTS
+        may_be_left_out = began_with == value or (comes_with_weights and not config.from_scratch)
+        if value == stored.get(key) or (key not in chosen and may_be_left_out):
+            continue
+        shown = stored.get(key) if began_with == value else began_with
+        differences.append(f"  {key}: {shown!r} in the run, {value!r} now")
     if "data.validation" in chosen and (config.data.validation is None) != (run.config.data.validation is None):
         differences.append(
             f"  data.validation: {run.config.data.validation!r} in the run, {config.data.validation!r} now"

@@ -122,6 +122,7 @@ class Trainer:
                     self.save(wait=False)
                 self._announce_checkpoints()
                 yield metrics
+                self._agree_with_other_ranks()  # `on_save` or the caller may have stopped this rank alone
 
             self._check_divergence()
             self.save(wait=True)  # before the last evaluation, so that a failure there cannot lose it
@@ -266,6 +267,8 @@ class Trainer:
     def save(self, wait: bool = True) -> None:
         """Write a checkpoint of this step. Without `wait`, it is written in the background."""
         with self.stopwatch.paused():
+            self.saver.wait()
+            self._announce_checkpoints()  # before the next write can prune them
             self.saver.save(self.progress, self.callbacks.state_dict(), wait)
         self._announce_checkpoints()
 

@@ -124,5 +124,6 @@ def test_the_reference_run_keeps_fp16_and_gives_way_to_a_base_model():
     assert [get_config(name).runtime.precision for name in (None, "openweb", "demo")] == ["fp16", "fp16", "auto"]
     tuned = get_config(overrides=["training.init_from=a"])
     assert not tuned.model.model_fields_set and not tuned.tokenizer.model_fields_set and tuned.data.origin
+    assert get_config(overrides=["training.init_from=null"]).model.d_model == 768
     own_data = get_config(overrides=["training.init_from=a", "data.train=b"])
     assert own_data.data.origin is None and own_data.training.max_tokens is None

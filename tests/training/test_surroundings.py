@@ -188,3 +188,28 @@ def test_settings_that_are_not_quite_json_get_their_cause(tmp_path, name, text, 
     (tmp_path / name).write_text(text)
     with pytest.raises(UserError, match=cause):
         get_config(tmp_path / name)
+
+
+def test_a_stop_on_one_rank_after_a_step_stops_all(configure):
+    config = configure()
+    program = f"""
+from config import get_config
+from training import Trainer
+trainer = Trainer(get_config({settings_file(config)!r}))
+for metrics in trainer.steps():
+    if metrics.step == 3 and trainer.world.rank == 1:
+        trainer.stop()
+"""
+    Forked("-c", program, ranks=2).finish(0, 0)
+    assert saved_steps(config) == [3] and series(config, "validation/loss")[-1][0] == 3
+
+
+def test_a_checkpoint_is_still_there_when_it_is_announced(configure):
+    class Upload(Callback):
+        def on_save(self, trainer, path):
+            trainer.saver.wait()  # as a slow upload would let the next write finish
+            found.append(path.exists())
+
+    found = []
+    Trainer(configure(training__checkpoint_every=1, training__keep_last=1), [Upload()]).fit()
+    assert found == [True] * 12
