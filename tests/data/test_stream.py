@@ -33,10 +33,8 @@ def numbered(tmp_path, kind, total=8000, **settings):
         write_jsonl(tmp_path / "a.jsonl", [{"prompt": "w0", "response": text} for text in texts])
     else:
         plain = {"jsonl": len(texts), "gzip": 0, "both": len(texts) // 2}[kind]
-        fill(
-            tmp_path,
-            {"a.jsonl": as_jsonl(texts[:plain]), "b.jsonl.gz": gzip.compress(as_jsonl(texts[plain:]).encode(), mtime=0)},
-        )
+        packed = gzip.compress(as_jsonl(texts[plain:]).encode())
+        fill(tmp_path, {"a.jsonl": as_jsonl(texts[:plain]), "b.jsonl.gz": packed})
     return [corpus_of(tmp_path, **settings)]
 
 
