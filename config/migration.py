@@ -25,6 +25,7 @@ def _keep_old_behaviour(settings: dict[str, Any], version: int) -> None:
         settings["optimizer"]["muon_update"] = "original"
     if version < 4:
         settings["training"].update(stages=[], softmax_sample=0)
+        settings["data"]["ignore_unused_text"] = True
         settings["data"]["workers"] = min(settings["data"]["workers"], 64)
     upgrade_model_settings(settings["model"], version)
 

@@ -33,12 +33,13 @@ class FieldNames(NamedTuple):
     answer: str | None = None
     reasoning: str | None = None
     separator: str | None = None  # between the reasoning and the answer, within one field
+    ignores_unused_text: bool = False
 
     @classmethod
     def of(cls, data: DataConfig) -> "FieldNames":
         """Return the names in a run's settings."""
         question = [data.question_key] if isinstance(data.question_key, str) else data.question_key or []
-        return cls(question, data.answer_key, data.reasoning_key, data.reasoning_separator)
+        return cls(question, data.answer_key, data.reasoning_key, data.reasoning_separator, data.ignore_unused_text)
 
     def named(self) -> list[str]:
         """Return all the fields that are named, in lower case."""
@@ -101,7 +102,8 @@ class Row:
 
     def refuse_unused_text(self, used_text: str = "", allowed: Sequence[str] = SOLUTION_KEYS) -> None:
         """Refuse a field of running text that has not been read, unless the settings say what the prompt is."""
-        if self.names.question and self.keys >= {key.casefold() for key in self.names.question}:
+        has_named_prompt = self.names.question and self.keys >= {key.casefold() for key in self.names.question}
+        if has_named_prompt or self.names.ignores_unused_text:
             return
         for name in sorted(self.unread):
             values = self.record[name] if isinstance(self.record[name], list) else [self.record[name]]
@@ -249,7 +251,7 @@ def read_turns(turns: Sequence[Any], names: FieldNames) -> list[Message]:
             reasoning = turn.text(named=names.reasoning) or turn.text(*REASONING_KEYS)
         if not (content or turn.keys & {"content", "value"}):
             raise turn.error(f"a turn of the {role} has no text")
-        if not names.question:
+        if not (names.question or names.ignores_unused_text):
             turn.refuse_unused_text(content + reasoning, allowed=())
         messages.append((Message if turn.is_learned() else ContextMessage)(role, content, reasoning))
     return messages

@@ -13,11 +13,12 @@ from fixtures import ROOT, series
 from forked import run_forked
 
 import config as settings
-from checkpoint import FORMAT_VERSION
+from checkpoint import FORMAT_VERSION, find_checkpoint
 from config import get_config
-from data import Batch
+from data import BadRecord, Batch
 from examples.new_block import ParallelBlock
 from examples.new_optimizer import Signum
+from generation.conversations import FieldNames, read_conversation
 from model import GPT
 from training import Trainer
 
@@ -83,3 +84,11 @@ def test_a_stored_run_goes_on_with_its_recipe_from_its_place_in_the_data(stored_
     assert len(trainer.plan.length.stages) == 1 and not trainer.config.training.softmax_sample
     epochs = [value for _, value in series(trainer.config, "data/epochs")]
     assert epochs[4] - epochs[3] == pytest.approx(epochs[3] - epochs[2], rel=0.25)
+
+
+def test_a_stored_run_still_reads_rows_with_a_field_that_it_never_used():
+    row = {"question": "Why?", "answer": "So.", "note": "This sentence is no part of the chat at all."}
+    stored = find_checkpoint(FORMATS / "version-3/run").config.data
+    assert [turn.content for turn in read_conversation(row, FieldNames.of(stored))] == ["Why?", "So."]
+    with pytest.raises(BadRecord, match="note"):
+        read_conversation(row, FieldNames.of(get_config("demo").data))
