@@ -13,7 +13,7 @@ from config import ModelConfig, TrainingConfig, UserError
 from model import GPT, build_model
 
 TOLERANCE = 1e-3  # of the largest logit. Rounding differs between machines by a hundredth of this.
-INSIST = "training.allow_changed_model=true"
+OVERRIDE = "training.allow_changed_model=true"
 
 # The probe of a small stock model, as transformers computes it in tests/interop/test_stock.py.
 STOCK_SHAPE = {"d_model": 32, "n_layers": 8, "q_head": 4, "kv_head": 2, "head_dim": 8, "d_ff": 48}
@@ -39,8 +39,8 @@ def check_start(
     scratch = base.construct(base.shape, given)  # with the stored settings, which may have another context
     if scratch is model:
         scratch = copy.deepcopy(model).cpu()
-    strict = check_code(scratch, base, INSIST)
-    remedy = f"Restore the code, or choose a new run_dir. To go on anyway, set {INSIST}."
+    strict = check_code(scratch, base, OVERRIDE)
+    remedy = f"Restore the code, or choose a new run_dir. To go on anyway, set {OVERRIDE}."
     new = dict(scratch.named_parameters()).keys() - base.tensor_shapes().keys()
     if resumes and new:
         raise UserError(f"The model now has a parameter that this run did not have, {min(new)}. {remedy}")
@@ -51,10 +51,10 @@ def check_start(
     return strict
 
 
-def check_code(model: nn.Module, stored: StoredModel, how_to_insist: str) -> bool:
-    """Refuse a model on the CPU that computes something else than the stored one did. This spoils its weights.
+def check_code(model: nn.Module, stored: StoredModel, override: str) -> bool:
+    """Refuse a model on the CPU whose logits differ from the stored one's. This overwrites its weights.
 
-    Returns whether the tensors must be exactly the stored ones, which is so where there are no logits to compare.
+    Returns `strict` for `load_into`, which is True where there were no logits to compare.
     """
     shapes = stored.tensor_shapes()
     wanted = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
@@ -81,7 +81,7 @@ def check_code(model: nn.Module, stored: StoredModel, how_to_insist: str) -> boo
     absent = f" The tensor {min(new)} is absent from the stored model." if new else ""
     raise UserError(
         f"{stored.name} was made for another model: today's model code differs from {origin}.{absent} Restore that "
-        f"code, or put your change behind a setting that is off by default. To load it anyway, use {how_to_insist}."
+        f"code, or put your change behind a setting that is off by default. To load it anyway, use {override}."
     )
 
 

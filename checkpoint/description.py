@@ -9,7 +9,7 @@ from config import Config
 
 @dataclass(frozen=True)
 class Stage:
-    """A stretch of steps whose batches have one shape and one mixture. A run without `training.stages` is one."""
+    """A stretch of steps whose batches have one shape and one mixture. A run has at least one."""
 
     first_step: int  # steps count from 1
     seq_len: int  # of the rows that the model sees. It divides `model.seq_len`.
@@ -24,8 +24,8 @@ class Length:
 
     steps: int  # an estimate, if there are `epochs`
     stages: tuple[Stage, ...]  # a branch has only those from where it left its parent
-    sequence_tokens: int  # what each of a stage's `batch_size` counts for
-    epochs: int | None = None  # if it is those that end the run
+    sequence_tokens: int  # tokens per unit of `batch_size`
+    epochs: int | None = None  # if the length is in epochs
     start_tokens: int = 0  # of a branch's parent
 
     @property

@@ -92,7 +92,7 @@ class RunFolder:
 
     @contextmanager
     def lock(self) -> Iterator[None]:
-        """The operating system holds the lock, so it ends with the process, however that ends."""
+        """Lock the folder. The operating system releases the lock if the process dies."""
         lock = FileLock(self.path / ".lock", thread_local=False)
         try:
             lock.acquire(timeout=0)

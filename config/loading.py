@@ -25,7 +25,7 @@ MOST_NESTING = 20  # levels of lists and objects
 def get_config(source: str | Path | Mapping[str, Any] | None = None, overrides: Iterable[str] = ()) -> Config:
     """Load a settings file, a preset or a dictionary. Each override is `section.key=value`.
 
-    The default is the reference run, as far as the overrides do not start from another model.
+    The default is the reference run, less what a base model in the overrides replaces.
     """
     overrides = list(overrides)
     if isinstance(source, Mapping):
@@ -56,7 +56,7 @@ def _drop_what_a_base_replaces(reference: dict[str, Any], overrides: list[str]) 
 
 
 def _pin_origin(data: Any) -> None:
-    """An origin is for the files that stand beside it, and not for whatever a mistyped override names."""
+    """Limit downloads to the settings file's own file names, so that a mistyped override gets none."""
     if isinstance(data, dict) and isinstance(data.get("origin"), dict):
         paths = [path for path in (data.get("train"), data.get("validation")) if isinstance(path, str)]
         data["origin"].setdefault("file_names", [Path(path).name for path in paths] or None)

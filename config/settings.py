@@ -91,7 +91,7 @@ class TrainingConfig(Section):
 
     @property
     def epochs(self) -> int | None:
-        """The length of the run in epochs, if it is those that end it."""
+        """The length of the run in epochs, unless it has another unit."""
         has_other_length = any(getattr(self, key) for key in RUN_LENGTH_KEYS if key != "num_epochs")
         return None if has_other_length else self.num_epochs or 1
 

@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
@@ -17,7 +17,7 @@ def _stop_signals() -> list[int]:
 
 
 def exit_on_signals() -> None:
-    """Until training begins there is nothing to save, and downloads and other files can be cut off at any moment."""
+    """Exit at once on a stop signal. Before training, there is nothing to save."""
 
     def leave(number: int, frame: FrameType | None) -> None:
         _say("Stopped before training began. The same command goes on from here.")
@@ -31,9 +31,8 @@ def exit_on_signals() -> None:
 class StopSignals:
     """Notes that a stop signal has come. A second Ctrl-C leaves at once."""
 
-    def __init__(self, on_signal: Callable[[], None] = lambda: None) -> None:
+    def __init__(self) -> None:
         self._numbers: set[int] = set()
-        self._on_signal = on_signal
 
     @property
     def heard(self) -> bool:
@@ -55,11 +54,10 @@ class StopSignals:
         if number == signal.SIGINT and number in self._numbers:
             os._exit(130)  # safe, since a checkpoint exists either whole or not at all
         self._numbers.add(number)
-        self._on_signal()
         _say("Finishing this step and saving. A second Ctrl-C leaves at once.")
 
 
 def _say(message: str) -> None:
-    """Not with `print`, which the signal may have interrupted. The terminal or the pipe may be gone."""
+    """Write without `print`, which is not reentrant. The terminal or the pipe may be gone."""
     with suppress(OSError):
         os.write(2, f"\n{message}\n".encode())

@@ -42,7 +42,7 @@ class Batch:
 
 
 def pack_whole(row: np.ndarray, lengths: np.ndarray, seq_len: int, first: int = 0) -> Iterator[tuple[np.ndarray, int]]:
-    """Cut a long row between its documents, from the `first` on. Yield each row with the documents used up by then."""
+    """Cut a long row between its documents, from the `first` on. Yield (row, next document's index)."""
     edges = np.cumsum([0, *lengths])
     while first < len(lengths):
         end = int(np.searchsorted(edges, edges[first] + seq_len + 1, side="right")) - 1

@@ -21,7 +21,7 @@ MOST_HELD_OUT = 640_000  # characters, for all the sources of a mixture together
 LONGEST_HELD_OUT = 20_000  # characters from one document, which may be a whole book
 SHINGLE_BYTES = 48  # a short sentence
 MOST_REPEATS = 10  # a shingle that the training sample has more often is a template or a licence, and no copy
-ENOUGH_SHINGLES = 64  # about 600 characters. So much is a copy, however long the two documents are.
+ENOUGH_SHINGLES = 64  # about 600 characters. Sharing this many always counts as a copy.
 PASSAGE_LENGTH = 1000  # a long document loses only the passages around a copy
 
 
@@ -30,7 +30,7 @@ def normalise(text: str) -> bytes:
     return text.casefold().replace("\xa0", "").replace("\u3000", "").encode().translate(None, b" \t\n\r\v\f")
 
 
-def name_of(key: bytes) -> str:
+def short_hash(key: bytes) -> str:
     """Return the short hash by which a run stores a held-out document, so that it stores none of the user's text."""
     return hashlib.sha256(key).hexdigest()[:16]
 
@@ -52,7 +52,7 @@ def shingles(texts: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Keys:
-    """Gives the text by which a document is recognised. A corpus's sample shows which texts tell nothing apart."""
+    """Makes the keys that identify documents. A key that is too common in the corpus is `ordinary`."""
 
     def __init__(self, corpus: Corpus) -> None:
         self.format = corpus.format
@@ -103,8 +103,8 @@ def choose_held_out(corpus: Corpus, keys: Keys) -> dict[str, HeldOut]:
     for document in sample.content:
         key = keys.of(document)
         if key:
-            documents.setdefault(name_of(key), document)
-            lengths[name_of(key)] += len(corpus.format.key(document))
+            documents.setdefault(short_hash(key), document)
+            lengths[short_hash(key)] += len(corpus.format.key(document))
     share = MOST_HELD_OUT * corpus.scale / sum(map(corpus.format.length, sample.content))
     budget = lengths.total() * min(share, HELD_OUT_FRACTION / max(fraction, 0.1))
     chosen = {}
@@ -129,7 +129,7 @@ def find_held_out(documents: Iterable[Document], keys: Keys, cuts: dict[str, int
     """Return those of the documents that `cuts` names, in the order of their names."""
     found: dict[str, HeldOut] = {}
     for document in documents:
-        name = name_of(keys.of(document))
+        name = short_hash(keys.of(document))
         if name in cuts and name not in found:
             found[name] = HeldOut(document, cuts[name] if isinstance(document, str) else 0)
         if len(found) == len(cuts):
@@ -151,8 +151,8 @@ class CopyFilter:
         first = 0
         for group in corpus.groups(scored):
             texts = [keys.of(document) for document in group]
-            self.names.update(name_of(text) for text in texts if text)
-            short.update(name_of(text) for text in texts if len(text) < SHINGLE_BYTES)
+            self.names.update(short_hash(text) for text in texts if text)
+            short.update(short_hash(text) for text in texts if len(text) < SHINGLE_BYTES)
             hashes, owners = shingles(texts)
             found.append((hashes, owners + first))
             first += len(group)
@@ -162,7 +162,7 @@ class CopyFilter:
         repeats = np.zeros(len(self.hashes), int)
         seen: set[str] = set()
         for group in corpus.groups(corpus.sample[0].content):
-            fresh = {name: text for text in map(keys.of, group) if (name := name_of(text)) not in seen}
+            fresh = {name: text for text in map(keys.of, group) if (name := short_hash(text)) not in seen}
             seen.update(fresh)
             np.add.at(repeats, self._find(list(fresh.values()))[0], 1)
         if keys.ordinary and len(short & self.names & seen) < len(self.names) * corpus.sample[1] / 50:
@@ -170,7 +170,7 @@ class CopyFilter:
         self.hashes = self.hashes[repeats <= MOST_REPEATS]
         self.owners = self.owners[repeats <= MOST_REPEATS]
         self.enough = np.clip(np.bincount(self.owners) / 2, 2, ENOUGH_SHINGLES)  # for each scored document
-        self.fingerprint = name_of(repr((sorted(self.names), sorted(cuts.items()))).encode())
+        self.fingerprint = short_hash(repr((sorted(self.names), sorted(cuts.items()))).encode())
 
     def _find(self, texts: list[bytes]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return each shared shingle's place in `hashes` and the index of its text, and each text's shingle count."""
@@ -181,12 +181,12 @@ class CopyFilter:
         return places[is_shared], owners[order][is_shared], np.bincount(owners, minlength=len(texts))
 
     def usable(self, documents: list[Document]) -> list[Document]:
-        """Return what may be trained on of the documents."""
+        """Drop held-out text and its copies."""
         rest = []
         texts = []
         for document in documents:
             text = self.keys.of(document)
-            name = name_of(text)
+            name = short_hash(text)
             cut = self.cuts.get(name)
             if cut and isinstance(document, str):
                 rest.append(document[:cut])

@@ -21,7 +21,7 @@ from data.sources import Location, Source
 
 # A cursor counts sections and shards, so other sizes would move a stored run's place.
 SHARD_BYTES = 12_000_000
-SHARDS_AT_ONCE = 24  # a file that cannot seek is read this far ahead, and dealt into so many shards
+SHARDS_AT_ONCE = 24  # a file that cannot seek is read this far ahead, to fill this many shards
 GROUP_LENGTH = 256_000  # characters that are tokenized in one call
 DOCUMENT_OVERHEAD = 32  # what a document counts for besides its text, so that tiny ones cannot fill the memory
 FINGERPRINT_BYTES = 8_000_000
@@ -101,7 +101,7 @@ class Corpus:
         return parts
 
     def shards(self, section: int) -> Iterator[Shard]:
-        """Yield all of a section's documents. If it is too large to shuffle at once, its parts go side by side."""
+        """Yield all of a section's documents. If it is too large to shuffle at once, interleave its parts."""
         parts = self.parts_of(section)
         at_once = SHARD_BYTES * (4 if self.sources[0].is_remote else SHARDS_AT_ONCE)
         shard_bytes = SHARD_BYTES * min(1, 2 * self.scale)  # a mixture takes the memory of two single corpora
@@ -128,20 +128,20 @@ class Corpus:
                 is_last = length < at_once
                 end = 1.0 if is_last else min(1.0, counts["bytes"] / size_of(parts))
                 places = np.array(offsets)[permutation(len(offsets), 0)]
-                hands = np.array_split(places, max(1, round(length / shard_bytes)))
-                edges = np.linspace(start, end, len(hands) + 1).tolist()
-                for index, hand in enumerate(hands):
+                piles = np.array_split(places, max(1, round(length / shard_bytes)))
+                edges = np.linspace(start, end, len(piles) + 1).tolist()
+                for index, pile in enumerate(piles):
                     documents = []
-                    for offset in np.sort(hand).tolist():
+                    for offset in np.sort(pile).tolist():
                         spool.seek(offset)
                         documents.append(pickle.load(spool))  # from this process's own file, which has no name
                     new = counts - before if index == 0 else Counter()
-                    ends_section = is_last and index == len(hands) - 1
+                    ends_section = is_last and index == len(piles) - 1
                     yield Shard(documents, edges[index], edges[index + 1], ends_section, new["bad"], new["repaired"])
             start = end
 
     def _paced(self, parts: list[Part], counts: Counter[str]) -> Iterator[tuple[float, int, Document]]:
-        """Yield how far the parts have been read, by which all readers end together, with each length and document."""
+        """Yield (fraction read, length, document). Merging by the fraction makes all readers end together."""
         size = size_of(parts)
         total = 0
         for document in chain.from_iterable(self.read(*part, counts) for part in parts):

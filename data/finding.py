@@ -14,7 +14,7 @@ from data.sources import ReadOptions
 
 TOKEN_MANIFEST = "token_files.json"  # `prepare.py --tokenize` writes it, beside the token files and their tokenizer
 WRITTEN_BY_A_RUN = {*RUN_FILES, "provenance.jsonl", "checkpoints", "tensorboard", "exports", "wandb", "cache"}
-ABOUT_THE_DATA = re.compile(
+METADATA_FILE = re.compile(
     r"(?i)(readme|licen[cs]e)(\.(md|txt|rst))?|cache-\w+\.arrow|.*\.(partial|lock)"
     r"|(dataset_(infos?|dict)|state|tokenizer(_\w+)?|package(-lock)?|.*config|.*\.download)\.json"
 )
@@ -55,7 +55,7 @@ def list_files(pattern: str, tokenizer_file: str | None = None) -> tuple[list[Pa
 
 def choose_files(files: list[Path], any_text: bool) -> list[Path]:
     """Return the data among a folder's files. With `any_text`, that includes source code and all other text."""
-    files = [path for path in files if not ABOUT_THE_DATA.fullmatch(path.name)]
+    files = [path for path in files if not METADATA_FILE.fullmatch(path.name)]
     known = [path for path in files if ending_of(path) in (*READERS, *COLUMNAR_ENDINGS, ".txt", ".md")]
     tokens = [path for path in files if ending_of(path) == ".bin"]
     if tokens and not known:

@@ -211,7 +211,7 @@ def _call(function: Callable[[], Any], name: str, is_first_contact: bool = False
 
 
 def _with_retries(read: Callable[[], Iterator[Any]], name: str, is_first_contact: bool = False) -> Iterator[Any]:
-    """Yield the items of `read()`. After a fault that may pass, go on behind those that have been delivered."""
+    """Yield the items of `read()`. After a transient error, retry and skip those already yielded."""
     delivered = 0
     failures = 0
     last_success = monotonic()

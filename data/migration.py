@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from config import UserError
-from data.copies import HeldOut, Keys, name_of
+from data.copies import HeldOut, Keys, short_hash
 from data.corpus import FINGERPRINT_BYTES, Corpus
-from data.finding import ABOUT_THE_DATA, list_files
+from data.finding import METADATA_FILE, list_files
 from data.opening import Opener
 from data.readers import open_file, read_json_lines
 from data.readers.file import File, ending_of
@@ -38,7 +38,7 @@ class OlderOpener(Opener):
         named, inside = list_files(pattern, self.format.config.tokenizer.file)
         inside = [path for path in inside if ending_of(path) in self.endings.split()]
         sources = []
-        for path in sorted({*named, *(path for path in inside if not ABOUT_THE_DATA.fullmatch(path.name))}):
+        for path in sorted({*named, *(path for path in inside if not METADATA_FILE.fullmatch(path.name))}):
             source = open_file(path, options)
             is_text = isinstance(source, TextFile) or ending_of(path) == ".txt"
             sources.append(self.text_class(path, options, knows_end_of_text=False) if is_text else source)
@@ -92,7 +92,7 @@ def recover_held_out(corpus: Corpus, stored: dict[str, Any], keys: Keys) -> dict
         sample, is_exact = _sample(corpus, cap, is_format_1="version" not in stored)
         is_exact &= "version" in stored or not corpus.format.columns  # format 1 knew fewer fields of a chat
         found = list(_choose(corpus, sample, cap)) if is_exact else []
-    return {name_of(keys.of(each.document)): each for each in found if keys.of(each.document)}
+    return {short_hash(keys.of(each.document)): each for each in found if keys.of(each.document)}
 
 
 def _hash(corpus: Corpus, document: Document) -> str:

@@ -44,7 +44,7 @@ def find_key(record: Mapping[str, Any], key: str) -> str | None:
 
 
 def repair(text: str) -> str:
-    """Replace half an emoji, which no encoding can hold, with U+FFFD. A sound text is returned as it is."""
+    """Replace lone surrogates with U+FFFD. Valid text is returned as it is."""
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -135,7 +135,7 @@ class RecordFormat:
         return 0
 
     def encoding_settings(self, tokenizer: Tokenizer, seq_len: int) -> object:
-        """Return all else that decides the tokens, besides the data and the vocabulary. It names the cached ones."""
+        """Return all else that decides the tokens, besides the data and the vocabulary, for the cache key."""
         return None
 
     def held_out_before_format_4(self, documents: Any) -> list[Document] | None:

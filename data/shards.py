@@ -20,7 +20,7 @@ from data.records import Document, Encoded
 from tokenizer import Tokenizer
 
 CACHE_FILE = re.compile(r"[0-9a-f]{64}\.shard(\.partial)?")
-NOT_IN_THE_TOKENS = {"train", "validation", "origin", "workers", "cache_dir", "cache_gb"}  # of the data settings
+NOT_IN_CACHE_KEY = {"train", "validation", "origin", "workers", "cache_dir", "cache_gb"}  # of the data settings
 
 
 class Cache(NamedTuple):
@@ -46,7 +46,7 @@ class Cache(NamedTuple):
         return shard
 
     def _write(self, path: Path, shard: Shard) -> None:
-        """The shards that were used longest ago make room."""
+        """Write a shard, evicting the least recently used."""
         arrays: dict[str, Any] = shard.content._asdict() | {"place": np.array(shard[1:], float)}
         arrays["is_learned"] = np.packbits(arrays["is_learned"])
         files = {file: file.stat() for file in self.folder.iterdir() if CACHE_FILE.fullmatch(file.name)}
@@ -99,7 +99,7 @@ class ShardLoader:
         self._latest: dict[tuple[int, int], Shard] = {}  # all that a small corpus needs, in every epoch
         recipe = (
             (corpus.fingerprint, [source.version for source in corpus.sources], corpus.left_out),
-            (corpus.sections, corpus.scale, corpus.config.model_dump(exclude=NOT_IN_THE_TOKENS)),
+            (corpus.sections, corpus.scale, corpus.config.model_dump(exclude=NOT_IN_CACHE_KEY)),
             (tokenizer.fingerprint, corpus.format.encoding_settings(tokenizer, seq_len)),
         )
         self._recipe = hashlib.sha256(repr(recipe).encode()).hexdigest()

@@ -23,7 +23,7 @@ class ReadOptions(NamedTuple):
     text_key: str = "text"
     text_unit: str = "file"
     separator: str | None = None  # takes the place of `text_unit`
-    columns: Sequence[str] = ()  # the usual fields, where all are read and not only `text_key`
+    columns: Sequence[str] = ()  # expected fields. If set, all fields are read.
 
 
 class Source:

@@ -25,7 +25,7 @@ class Splits:
     """The corpora of a run. There are several training corpora only in a weighted mixture."""
 
     def __init__(self, record_format: RecordFormat, documents: Iterable[Any] | None, stored: Stored) -> None:
-        """Open the data, or else `documents`, and recognise the `stored` corpora of a run before among it."""
+        """Open the data, or else `documents`, and match it to an earlier run's `stored` corpora."""
         self.format = record_format
         self.opener = Opener(record_format, stored[0].get("commits") if stored else None)
         self.validation = self.opener.open_validation()
@@ -33,9 +33,9 @@ class Splits:
         self.known: list[dict[str, Any]] = []  # each training corpus's stored entry, or an empty one
         self.older: dict[str, tuple[Corpus, dict[str, Any]]] = {}  # by name: as an older release read and stored it
         self.held_out: dict[str, dict[str, HeldOut]] = {}  # by name
-        self.samples: dict[Corpus, list[Document]] = {}  # what is trained on of each first shard
+        self.samples: dict[Corpus, list[Document]] = {}  # each first shard's training documents
         self.lines: dict[str, str] = {}  # of the start-up summary
-        self.cuts: dict[str, int] = {}  # of all that this run, or one before it, has held out
+        self.cuts: dict[str, int] = {}  # `HeldOut.cut` by document hash, with earlier runs'
         for entry in (entry for entry in stored if entry.get("version") == VERSION):
             self.cuts |= entry["kept_out"] | entry["held_out"]
         wanted = self.opener.training_sources(documents)
@@ -61,7 +61,7 @@ class Splits:
         return entry
 
     def hold_out(self) -> None:
-        """Take validation data from the training corpora. What a run before has held out is preferred."""
+        """Take validation data from the training corpora. Prefer what an earlier run held out."""
         for index, (corpus, entry) in enumerate(zip(self.train, self.known, strict=True)):
             name = corpus.name if len(self.train) > 1 else ""
             if corpus.holds_ids:
@@ -87,7 +87,7 @@ class Splits:
         self.cuts |= {name: each.cut for found in self.held_out.values() for name, each in found.items()}
 
     def leave_out_copies(self) -> None:
-        """Keep what is scored, now or in a run before, out of every training corpus."""
+        """Keep this and earlier runs' validation text out of every training corpus."""
         texts = [corpus for corpus in self.validation if not corpus.holds_ids]
         copies = 0.0
         for corpus, entry in zip(self.train, self.known, strict=True):
@@ -220,7 +220,7 @@ def _compared_documents(corpus: Corpus) -> Iterator[Document]:
 
 
 def _thinned(texts: list[str], fraction: float, longest: int) -> Iterator[str]:
-    """Yield evenly spaced pieces of the texts, which are this fraction of them."""
+    """Yield this fraction of the texts, in evenly spaced pieces."""
     room = 0.0
     for piece in (piece for text in texts for piece in cut_text(text, longest)):
         size = len(piece.encode())

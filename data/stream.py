@@ -18,7 +18,7 @@ from tokenizer import Tokenizer
 
 
 class Place(NamedTuple):
-    """A place in an epoch. A branch finishes the epoch in the order of `seed`, and the shard in that of `seq_len`."""
+    """A place in an epoch. It keeps the `seed` and `seq_len` that fix the order, since a branch may change them."""
 
     seed: int
     seq_len: int
@@ -66,7 +66,7 @@ class CorpusStream:
         self.rows = self._rows()
 
     def _shards(self, epoch: int, place: Place) -> Iterator[tuple[int, Place, Shard]]:
-        """Yield each shard that has tokens from this place on, after its epoch and its own place."""
+        """Yield (epoch, place, shard) for each non-empty shard from this place on."""
         while self.epochs is None or epoch < self.epochs:
             order = permutation(self.sections, place.seed, epoch).tolist()
             while place.section < self.sections:
@@ -111,7 +111,7 @@ class CorpusStream:
                 yield row
 
     def _shuffled_rows(self, shard: Shard, epoch: int, place: Place, skipped: float) -> Iterator[tuple[Any, int, int]]:
-        """Yield a shard's rows from `place` on, or after the fraction `skipped`, each with how much of all is done."""
+        """Yield (row, done, size) for a shard's rows from `place` on, or after the fraction `skipped`."""
         keys = (place.seed, epoch, place.section, place.shard)
         encoded = shard.content.reordered(permutation(len(shard.content.lengths), *keys))
         whole = self.loader.corpus.format.as_row(encoded, self.loader.tokenizer)
@@ -212,7 +212,7 @@ class BatchStream:
 
 
 def stream_metrics(corpora: Sequence[Corpus], cursors: Sequence[Cursor]) -> dict[str, float]:
-    """Return the `data/` metrics. A count of records is a curve only from its first one on."""
+    """Return the `data/` metrics. Counts that are 0 are left out."""
     counts = {
         "data/bad_records": sum(cursor.bad for cursor in cursors),
         "data/repaired_records": sum(cursor.repaired for cursor in cursors),

@@ -113,7 +113,7 @@ def validation_of(checkpoint: Checkpoint, config: Config) -> list[Corpus]:
         if splits.known == run.train:
             splits.hold_out()
         elif len(splits.train) == len(run.train):
-            splits.validation = [_look_for(*each, len(run.train)) for each in zip(splits.train, run.train, strict=True)]
+            splits.validation = [_recover(*each, len(run.train)) for each in zip(splits.train, run.train, strict=True)]
         if not splits.validation:
             raise UserError("It has not recorded what it held out, or had other sources.")
     except UserError as error:
@@ -121,7 +121,7 @@ def validation_of(checkpoint: Checkpoint, config: Config) -> list[Corpus]:
     return splits.validation
 
 
-def _look_for(corpus: Corpus, stored: dict[str, Any], sources: int) -> Corpus:
+def _recover(corpus: Corpus, stored: dict[str, Any], sources: int) -> Corpus:
     cuts = stored["held_out"] if stored.get("version") == VERSION else None
     found = find_held_out(corpus.documents(), Keys(corpus), cuts) if cuts else {}
     if not cuts or len(found) < len(cuts):

@@ -10,7 +10,7 @@ import torch
 
 from config import Config, UserError
 from launch.memory import SMALLER_MODEL, STATE, expected_memory, first_micro_batch_size, free_memory, total_memory
-from launch.speed import describe_seconds, product_flops, rough_seconds
+from launch.speed import describe_seconds, matmul_flops, rough_seconds
 from launch.world import World, local_rank
 from model import Precision, choose_precision, has_bf16_units
 from model.costs import Costs
@@ -56,7 +56,7 @@ def _choose_cpu_precision(before: str, cpu: torch.device, world: World) -> tuple
         return "fp32", f"auto: the run began in {before}, which this CPU would only emulate"
     if not has_units:
         return "fp32", "auto: this CPU has no bf16 units"
-    gain = world.on_main(lambda: product_flops(Precision(cpu, "bf16")) / product_flops(Precision(cpu)))
+    gain = world.on_main(lambda: matmul_flops(Precision(cpu, "bf16")) / matmul_flops(Precision(cpu)))
     reason = f"auto: on this CPU, products in bf16 run at {gain:.1f} times the rate of fp32"
     return "bf16" if gain >= LEAST_BF16_GAIN else "fp32", reason
 

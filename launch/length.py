@@ -13,7 +13,7 @@ WHOLE_SOFTMAX_FROM = 0.88  # of the run. A model that only ever saw samples of t
 
 
 def choose_length(config: Config, parent: Checkpoint | None, tokens: float) -> Length:
-    """Lay out a run of `training.max_steps`, or else of so many tokens. A branch's counts its `parent`'s part too."""
+    """Lay out a run of `training.max_steps`, or else of `tokens`. Both include a branch's `parent`."""
     steps = config.training.max_steps
     if steps:
         tokens = bisect_right(range(2**52), steps, key=lambda tokens: _lay_out(config, parent, tokens).steps) - 1
@@ -48,7 +48,7 @@ def stage_fractions(config: Config) -> list[tuple[float, Stage]]:
 
 
 def _lay_out(config: Config, parent: Checkpoint | None, tokens: float, steps: int | None = None) -> Length:
-    """Give each stage the whole steps that take the run to its end."""
+    """Divide `tokens` among the stages, in whole steps."""
     sequence_tokens = config.batch_tokens // config.training.batch_size
     step = parent.step if parent else 0
     start_tokens = parent.description.length.tokens_at(step) if parent else 0

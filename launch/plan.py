@@ -106,7 +106,7 @@ def make_plan(
     if start.resumed:
         length = start.resumed.length
     elif epochs:
-        length = choose_length(config, parent, max(epochs * splits.estimate_tokens(tokenizer), _done(parent) + 1))
+        length = choose_length(config, parent, max(epochs * splits.estimate_tokens(tokenizer), _tokens_of(parent) + 1))
     else:
         length = choose_length(config, parent, planned_tokens(config, parent, size, budget, costs.flops_per_token))
     chose_lr = start.asked.optimizer.lr is not None and not start.resumed
@@ -206,10 +206,10 @@ def planned_tokens(
     time_left = 1 - parent.state["progress"]["train_seconds"] / (60 * training.max_minutes) if parent else 1
     steps = round(time_left * budget.flops / flops_per_token / config.batch_tokens)
     steps = int(min(steps, most_tokens(config, budget.epoch_tokens) / config.batch_tokens))
-    return _done(parent) + (max(1, steps) * config.batch_tokens if time_left > 0 else 0)
+    return _tokens_of(parent) + (max(1, steps) * config.batch_tokens if time_left > 0 else 0)
 
 
-def _done(parent: Checkpoint | None) -> int:
+def _tokens_of(parent: Checkpoint | None) -> int:
     return parent.description.length.tokens_at(parent.step) if parent else 0
 
 

@@ -40,7 +40,7 @@ def with_recipe(config: Config, steps: int, epochs: float) -> Config:
 
 
 def most_tokens(config: Config, epoch_tokens: int | None) -> float:
-    """Return the length beyond which more minutes would not give `auto` a better model. A branch has no limit."""
+    """Return the cap on tokens for a `size=auto` run in minutes. Other runs, and branches, have none."""
     training = config.training
     if config.model.size == "auto" and training.max_minutes and epoch_tokens and not training.resume_from:
         return epoch_tokens * (MOST_FINE_TUNING_EPOCHS if training.init_from else MOST_EPOCHS)

@@ -12,7 +12,7 @@ from model.variants import build_skeleton, count_size
 
 WIDTHS = (16, 32, 48, 64, 96, 128, 160, 192, 256, 320, *range(384, 1536, 128), *range(1536, 16_385, 256))
 TOKENS_PER_WEIGHT = 12  # of the blocks and the head, as in nanochat
-SMALL_MODEL = 20_000_000  # such weights. Below that, a model does best with fewer tokens for each.
+SMALL_MODEL = 20_000_000  # weights. A smaller model does best with fewer tokens per weight.
 FEWEST_TOKENS_PER_WEIGHT = 2  # where the data runs out before the time does
 ANCHOR_TOKENS = 1.3e9  # nanochat's run of depth 12 has this length, and this batch:
 ANCHOR_BATCH_TOKENS = 2**19
@@ -23,7 +23,7 @@ LEAST_STEPS_PER_EPOCH = 64  # of repeated data
 class Budget:
     """What a run has to spend. None stands for no limit, or for an unknown one."""
 
-    flops: float | None  # in its minutes
+    flops: float | None  # in `max_minutes`
     epoch_tokens: int | None
     memory: int = 0  # the bytes of one device
 
@@ -97,7 +97,7 @@ def _largest_affordable(config: Config, budget: Budget, vocab_size: int | None) 
     for shape in _usual_shapes(config.model):
         shape = _with_unset(shape, config.model, seq_len=context_for(shape.d_model))
         size = _size_of(shape, vocabulary)
-        vocabulary = vocab_size or _vocabulary_for(min(size, budget.epoch_tokens or size))  # little text teaches few
+        vocabulary = vocab_size or _vocabulary_for(min(size, budget.epoch_tokens or size))  # capped by the data
         layer = count_costs(_skeleton(shape, 1, vocabulary), shape.seq_len)  # a deep model is slow to count
         head = vocabulary * shape.d_model
         weights = shape.n_layers * layer.matrix_parameters + head

@@ -56,10 +56,10 @@ def find_card(name: str) -> Card | None:
 def typical_flops_per_second(precision: Precision) -> float:
     """Return what training usually gets out of one such device. It may well be off by a factor of two."""
     if precision.device.type != "cpu":
-        return GPU_UTILISATION * (published_peak_flops(precision) or product_flops(precision))
+        return GPU_UTILISATION * (published_peak_flops(precision) or matmul_flops(precision))
     # bf16 units make products up to ten times as fast, but the rest of a step keeps its time.
-    fp32_rate = product_flops(Precision(precision.device))
-    return CPU_UTILISATION * min(product_flops(precision), MOST_BF16_GAIN * fp32_rate)
+    fp32_rate = matmul_flops(Precision(precision.device))
+    return CPU_UTILISATION * min(matmul_flops(precision), MOST_BF16_GAIN * fp32_rate)
 
 
 def rough_seconds(flops: float, precision: Precision, ranks: int) -> float:
@@ -88,13 +88,13 @@ def published_peak_flops(precision: Precision) -> float | None:
 def measured_peak_flops(precision: Precision) -> float:
     """Measure the best rate of matrix products in this precision. On some CPUs, oneDNN's is twice torch's default."""
     if precision.device.type == "cpu" and precision.name == "fp32" and torch.backends.mkldnn.is_available():
-        return max(product_flops(precision), product_flops(precision, onednn=True))
-    return product_flops(precision)
+        return max(matmul_flops(precision), matmul_flops(precision, onednn=True))
+    return matmul_flops(precision)
 
 
 @cache
-def product_flops(precision: Precision, onednn: bool = False) -> float:
-    """Measure the rate of matrix products, on matrices that grow until one product takes 10 ms."""
+def matmul_flops(precision: Precision, onednn: bool = False) -> float:
+    """Measure matmul FLOP/s, on matrices that grow until one product takes 10 ms."""
     best = 0.0
     for size in (256, 512, 1024, 2048, 4096, 8192):
         # Not constant, since a GPU draws less power and runs faster on such matrices.

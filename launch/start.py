@@ -23,9 +23,9 @@ from launch.vocabulary import is_same_tokenizer, names_a_tokenizer
 from launch.world import World
 from tokenizer import Tokenizer
 
-FREE_OF_WEIGHTS = ("seq_len", "dropout")  # the model settings on which no weight depends
+NOT_IN_WEIGHTS = ("seq_len", "dropout")  # the model settings on which no weight depends
 SAMPLING = ("generation.temperature", "generation.top_k", "generation.top_p", "generation.repetition_penalty")
-# A resume may change these, but leaving them out keeps the run's. The second kind goes with `data.train`.
+# A resume may change the settings in these two, and inherits them if they are left out.
 KEPT = (*SAMPLING, "generation.max_new_tokens", "generation.stop", "runtime.precision")
 READING = ("data.validation", "data.text_key", "data.text_unit", "data.separator")
 NOT_FOR_A_BRANCH = ("model.", "training.skip_batches", *(f"training.{key}" for key in RUN_LENGTH_KEYS))
@@ -95,7 +95,7 @@ def _resumed_settings(config: Config, checkpoint: Checkpoint) -> Config:
         config.model.leave_out = run.config.model.leave_out
     now = config.must_match_on_resume()
     stored = run.config.must_match_on_resume()
-    chosen = _chosen(config)
+    chosen = _given_names(config)
     parent = config.training.resume_from
     if parent and Path(parent).resolve() in (checkpoint.path.resolve(), Path(config.run_dir).resolve()):
         del now["training.resume_from"]  # naming itself is a plain resume
@@ -103,7 +103,7 @@ def _resumed_settings(config: Config, checkpoint: Checkpoint) -> Config:
     differences = []
     for key, value in sorted(now.items()):
         began_with = run.given.get(key, value)
-        comes_with_weights = key.startswith("model.") and key.removeprefix("model.") not in FREE_OF_WEIGHTS
+        comes_with_weights = key.startswith("model.") and key.removeprefix("model.") not in NOT_IN_WEIGHTS
         may_be_left_out = began_with == value or (comes_with_weights and not config.from_scratch)
         if value == stored.get(key) or (key not in chosen and may_be_left_out):
             continue
@@ -148,7 +148,7 @@ def _with_model_of(base: StoredModel, config: Config) -> Config:
     chosen = config.model.model_dump(exclude_unset=True, exclude_none=True)
     is_longer = chosen.get("seq_len", 0) > stored.seq_len
     for key, value in chosen.items():
-        if key in FREE_OF_WEIGHTS or value == getattr(stored, key) or (key, value) == ("size", "auto"):
+        if key in NOT_IN_WEIGHTS or value == getattr(stored, key) or (key, value) == ("size", "auto"):
             continue
         remedy = "Leave the setting out."
         if key == "rope_theta":
@@ -174,8 +174,8 @@ def _check_tokenizer(config: Config, tokenizer: Tokenizer, asked_size: int | Non
         )
 
 
-def _chosen(config: Config) -> set[str]:
-    """Return the names of the settings that were given. A null leaves a choice open, unless it turns something off."""
+def _given_names(config: Config) -> set[str]:
+    """Return the names of the settings that were given. A null counts only where it turns something off."""
     turns_off = ("optimizer.max_grad_norm", "generation.top_k", *READING)
     names = set()
     for section, settings in given_settings(config).items():
@@ -192,7 +192,7 @@ def _chosen(config: Config) -> set[str]:
 def _inherit(config: Config, values: dict[str, Any], keys: tuple[str, ...]) -> Config:
     """Give each of the settings named in `keys` its value from `values`, unless the user has chosen one."""
     settings = given_settings(config)
-    for name in set(keys) - _chosen(config):
+    for name in set(keys) - _given_names(config):
         section, _, key = name.partition(".")
         if key:
             settings[section] = (settings.get(section) or {}) | {key: values[section][key]}

@@ -48,7 +48,7 @@ class Auxiliary(nn.Module):
 
 
 def token_mask(targets: Tensor) -> Tensor:
-    """False at the padding, which follows a sequence's last target. A prompt has no targets, but comes before one."""
+    """Return a mask that is True up to each row's last target, so that prompts count and padding does not."""
     mask = (targets != IGNORED).flip(1).cumsum(1).flip(1) > 0
     mask[0, :1].fill_(True)  # so that a mean exists even in a micro-batch that is all padding, which weighs nothing
     return mask

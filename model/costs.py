@@ -19,7 +19,7 @@ from model.sampled_softmax import draw_sample
 
 aten = torch.ops.aten
 PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._grouped_mm)
-CHOICES = (aten.topk, aten.sort)  # their indices must differ, even among zeros
+CHOICES = (aten.topk, aten.sort)  # always run, since routing needs distinct indices
 ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
 ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
 FORMULAS = {  # those that torch lacks, from the shapes of the arguments

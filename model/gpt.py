@@ -105,7 +105,7 @@ class GPT(LanguageModel):
         return [LayerCache(capacity) for _ in self.blocks]
 
     def select_cache(self, cache: list[LayerCache], rows: list[int]) -> list[LayerCache]:
-        """Keep these sequences of the cache, in place. A fork's cache of another kind is filled again."""
+        """Keep these sequences of the cache, in place. Another kind of cache gets a new prefill."""
         if not all(isinstance(layer, LayerCache) for layer in cache):
             return []
         chosen = torch.tensor(rows, dtype=torch.long, device=self.embedding.weight.device)
@@ -119,7 +119,7 @@ class GPT(LanguageModel):
 
 
 def _build_block(block: type[Block], config: ModelConfig, index: int) -> Block:
-    """A block's constructor may leave out `index`, and then finds the attribute set after it has run."""
+    """Build a block. If its constructor takes no `index`, set that afterwards."""
     if "index" in inspect.signature(block).parameters:
         return block(config, index=index)
     built = block(config)

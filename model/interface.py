@@ -18,13 +18,13 @@ class LanguageModel(nn.Module, ABC):
 
     config: ModelConfig
     vocab_size: int
-    trained_context: int  # the longest that its weights have been trained at, once it has been loaded
+    trained_context: int  # the longest context it was trained at, set on loading
     is_chat = False  # whether it was trained on conversations
     causal = True  # a model that is meant to see later tokens says so here, or the self-check refuses it
     cache_is_exact = True  # the self-check clears this if `decode` gives other results with a cache
     lengths_vary = False  # whether `decode` cuts a batch into sequences of lengths that change from step to step
     recompute_blocks = False  # activation checkpointing
-    tokenizer: Any = None  # the one that its weights go with, once it has been loaded or given to a `Trainer`
+    tokenizer: Any = None  # set on loading, or by a `Trainer`
 
     def forward(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
         """tokens (batch, time) -> logits (batch, time, vocab_size)"""
@@ -51,7 +51,7 @@ class LanguageModel(nn.Module, ABC):
         """An empty cache for `decode`, with room for `capacity` positions."""
 
     def select_cache(self, cache: list[Any], rows: list[int]) -> list[Any]:
-        """The cache of these sequences, of which one may be named twice. An empty result has them read again."""
+        """Return the cache of these batch rows, which may repeat, or [] to force a new prefill."""
         return []
 
     def compiled_parts(self) -> list[nn.Module]:

@@ -50,9 +50,9 @@ class Objective(nn.Module):
         scale: Tensor | None = None,
         sample: SoftmaxSample | None = None,
     ) -> Tensor:
-        """With the `scale` that the caller will multiply it by, the training loss, summed over the tokens.
+        """Return the training loss, summed over the tokens. The caller must multiply it by `scale`.
 
-        Without one, each token's plain cross-entropy over the whole vocabulary, (batch, time) as the inputs are.
+        Without a `scale`, return each token's plain cross-entropy, (batch, time).
         """
         self.reset_auxiliaries(token_mask(targets) if self.auxiliaries and scale is not None else None)
         if scale is None:
@@ -107,7 +107,7 @@ class Objective(nn.Module):
         return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
     def reset_auxiliaries(self, mask: Tensor | None) -> None:
-        """Tell the layers which inputs of the next micro-batch are tokens, or with None that training has paused."""
+        """Give each `Auxiliary` the next micro-batch's token mask. None stops the recording."""
         for auxiliary in self.auxiliaries:
             auxiliary.reset(mask)
 

@@ -78,10 +78,10 @@ class Decoder:
         self.is_padded = False
 
     def logits(self, contexts: list[list[int]]) -> Tensor:
-        """Return those of the token that follows each context, (batch, vocab_size)."""
+        """Return each context's next-token logits, (batch, vocab_size)."""
         seq_len = self.model.config.seq_len
         for ids in contexts:
-            if len(ids) > seq_len:  # it keeps its first token and its newest ones, in three quarters of the room
+            if len(ids) > seq_len:  # keep the first token and the newest, 3/4 of seq_len in all
                 del ids[1 : len(ids) - max(seq_len * 3 // 4 - 1, 0)]
                 self.cache = []
         if not self.model.cache_is_exact:  # one at a time, since padding may mislead such a model too
@@ -112,7 +112,7 @@ class Decoder:
         return self.model.project(self.model.decode(torch.tensor(tokens, device=self.device), places, cache)[:, -1])
 
 
-@torch.no_grad()  # which, unlike a context, gives the caller its gradients back at each `yield`
+@torch.no_grad()  # unlike `with`, it restores the caller's grad mode at each `yield`
 def grow(model: LanguageModel, samples: Sequence[Sample], settings: GenerationConfig, vocab_size: int) -> Iterator:
     """Add a token below `vocab_size` to each unfinished sample, and yield, until all are finished."""
     decoder = Decoder(model, max((sample.tokens_left for sample in samples), default=0))

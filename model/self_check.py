@@ -39,7 +39,7 @@ def check_model(model: nn.Module, config: Config, build: Builder | None = None) 
         model.cache_is_exact = False  # type: ignore[assignment]
         return "none, since the model is not meant to be causal"
     outcome = ""
-    with torch.random.fork_rng(devices=[]), torch.enable_grad(), _Shortcuts():
+    with torch.random.fork_rng(devices=[]), torch.enable_grad(), _CheapOps():
         try:
             copies = _noisy_copies(model, config.model.seq_len, build)
         except Exception as error:
@@ -62,14 +62,14 @@ def check_model(model: nn.Module, config: Config, build: Builder | None = None) 
 
 def cache_is_exact(model: LanguageModel) -> bool:
     """Tell whether decoding through the cache, with padding and with rows that move, agrees with a full pass."""
-    with torch.random.fork_rng(devices=[]), _Shortcuts(), suppress(Exception):
+    with torch.random.fork_rng(devices=[]), _CheapOps(), suppress(Exception):
         return _cache_agrees(_noisy_copies(model, model.config.seq_len, build=None))
     return False
 
 
 def _check_pass(model: nn.Module, length: int, packed: bool) -> None:
     """Change some tokens, and refuse the model if that moves logits which must not depend on them."""
-    # A cut within a chunk, one between chunks, and one before the last token. Position 0 may be special too.
+    # Cut at an odd place, a power of two, and the last token, for chunked layers. Position 0 may be special too.
     cuts = {(2 * length // 3) | 1, 2 ** int(math.log2(max(length - 1, 1))), length - 1, 1 if length <= SHORT else 0}
     trials = [("looks ahead: it sees later tokens", slice(cut, None), slice(cut)) for cut in cuts if 0 < cut < length]
     positions = None
@@ -205,7 +205,7 @@ def _with_noise(model: nn.Module) -> Any:
     return copy_with_weights(model, weights)
 
 
-class _Shortcuts(TorchFunctionMode):
+class _CheapOps(TorchFunctionMode):
     """Turns dropout off, and makes a large linear layer cheap by taking its product at a low rank."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -25,7 +25,7 @@ def build_skeleton(config: ModelConfig, vocab_size: int) -> GPT:
 
 
 def count_size(model: nn.Module) -> int:
-    """The parameters that a size counts. The speedrun's additions come on top, since they are mostly idle tables."""
+    """Count parameters as `model.size` does: without the speedrun's additions, mostly lookup tables."""
     if isinstance(model, GPT) and model.variant == "speedrun":
         standard = model.config.model_copy(update={"variant": "standard", "leave_out": []})
         model = build_skeleton(standard, model.vocab_size)

@@ -85,12 +85,12 @@ class Tokenizer:
     def encode_batch(self, texts: Sequence[str]) -> "list[array[int]]":
         """Return the ids of each text. They are arrays, since lists would take ten times the memory."""
         encoded = [array("i") for _ in texts]
-        for owners, pieces in self._calls(texts):
+        for owners, pieces in self._batches(texts):
             for owner, encoding in zip(owners, self.backend.encode_batch_fast(pieces), strict=True):
                 encoded[owner].fromlist(encoding.ids)
         return encoded
 
-    def _calls(self, texts: Sequence[str]) -> Iterator[tuple[list[int], list[str]]]:
+    def _batches(self, texts: Sequence[str]) -> Iterator[tuple[list[int], list[str]]]:
         """Yield the pieces to encode at once, each with the index of its text."""
         owners: list[int] = []
         pieces: list[str] = []

@@ -53,7 +53,7 @@ class ChatEncoder:
     """Renders conversations with a tokenizer's chat template, and tokenizes them."""
 
     def __init__(self, tokenizer: Tokenizer, date: str | None = None) -> None:
-        """`date` is the day that a template is told, in ISO format. A run has one, and otherwise it is today."""
+        """`date` is the ISO date for the template's `strftime_now`. The default is today."""
         self.tokenizer = tokenizer
         source = tokenizer.conventions.chat_template
         day = datetime.date.fromisoformat(date) if date else datetime.date.today()

@@ -10,7 +10,7 @@ from launch import World
 
 
 def with_noise(batch: Batch, fraction: float, vocab_size: int, seed: int, step: int) -> Batch:
-    """Replace this fraction of the inputs by random tokens, which keeps a model from learning its text by heart."""
+    """Replace this fraction of the inputs by random tokens, against memorisation."""
     if not fraction:
         return batch
     random = np.random.RandomState([*divmod(seed, 2**32), step])  # numpy promises never to change its numbers
@@ -20,7 +20,7 @@ def with_noise(batch: Batch, fraction: float, vocab_size: int, seed: int, step: 
 
 
 def cut_rows(batch: Batch, cuts: int) -> Batch:
-    """Cut each row into so many shorter ones."""
+    """Cut each row into `cuts` shorter ones."""
     length = batch.tokens.size(1) // cuts
     positions = None if batch.positions is None else batch.positions.reshape(-1, length).minimum(torch.arange(length))
     return Batch(batch.tokens.reshape(-1, length), batch.targets.reshape(-1, length), positions)

@@ -84,7 +84,7 @@ def build_run_model(plan: Plan, given: ModelArgument, world: World) -> tuple[nn.
 
 
 def _seconds_per_token(plan: Plan, world: World, given: ModelArgument, optimizer: OptimizerArgument) -> float:
-    """Time the steps of a spare model, for a twentieth of the run."""
+    """Time a throwaway model for 5% of the run, within 1 to 30 s."""
     notice("Measuring the speed, to fit the run into training.max_minutes.")
     spare = build_run_model(plan, copy.deepcopy(given), world)[0]
     if isinstance(optimizer, torch.optim.Optimizer):  # it holds the parameters of the real model
@@ -98,7 +98,7 @@ def _seconds_per_token(plan: Plan, world: World, given: ModelArgument, optimizer
 
 
 def restore(trainer: "Trainer", checkpoint: Checkpoint) -> None:
-    """Take up all of a checkpoint but its weights, which the model was built with."""
+    """Restore the optimizer, callbacks and progress. The weights are already loaded."""
     restore_train_step(trainer.train_step, checkpoint)
     trainer.callbacks.load_state_dict(checkpoint.state["callbacks"])
     trainer.advance(**checkpoint.state["progress"])
@@ -117,7 +117,7 @@ def restore(trainer: "Trainer", checkpoint: Checkpoint) -> None:
 
 @contextmanager
 def holding(lock: AbstractContextManager[None], world: World) -> Iterator[None]:
-    """The first rank holds the run folder for all."""
+    """Hold the run folder's lock on rank 0."""
     with ExitStack() as stack, explaining_lost_ranks(world):
         world.on_main(lambda: stack.enter_context(lock))
         yield
@@ -191,7 +191,7 @@ def _warm_up(trainer: "Trainer", batches: BatchStream) -> None:
 
 @contextmanager
 def _saving_after_errors(trainer: "Trainer") -> Iterator[None]:
-    """An error goes on to the caller, after a checkpoint if one is possible. So does leaving the loop early."""
+    """Save a checkpoint, if possible, when an error or a `break` ends the loop."""
     try:
         yield
     except BaseException as error:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from training.trainer import Trainer
 
 SAMPLE_COLUMNS = 100
-CONSTANTS = ("/tokens", "/bytes", "/documents", "/items")  # of validation and of tasks. They make no curves.
+CONSTANTS = ("/tokens", "/bytes", "/documents", "/items")  # constant counts, which are not plotted
 
 
 def built_in_callbacks(plan: Plan, is_main: bool) -> list[Callback]:

@@ -43,11 +43,11 @@ class Method:
         return self.train_step.forward_backward(batch, step)
 
     def update(self, lr_multiplier: float, weight_decay_multiplier: float) -> dict[str, Any]:
-        """Change the weights, and return what is logged of that."""
+        """Step the optimizer, and return its metrics."""
         return self.train_step.update(lr_multiplier, weight_decay_multiplier)
 
     def count_tokens(self, before: Sequence[Cursor], after: Sequence[Cursor]) -> int:
-        """Count the tokens of the step that has moved the data from one place to the other."""
+        """Count the tokens read between two sets of cursors."""
         return sum(new.tokens - old.tokens for old, new in zip(before, after, strict=True))
 
     def data_metrics(self, cursors: Sequence[Cursor]) -> dict[str, float]:
@@ -71,7 +71,7 @@ class Method:
             return validate(objective, plan.splits.validation, plan.tokenizer, shape, precision, self.world)
 
     def samples(self) -> list[tuple[str, str]]:
-        """Return each sample prompt with what the model makes of it. A plain module has no samples."""
+        """Return each sample prompt with its continuation. A plain module has no samples."""
         model = self.train_step.model
         if not isinstance(model, LanguageModel):
             return []
@@ -88,7 +88,7 @@ class Method:
         return list(zip(prompts, continue_prompts(model, self.plan.tokenizer, prompts, settings), strict=True))
 
     def describe(self, metrics: Metrics, group: str) -> str:
-        """Put the metrics of the `group` "train" or "validation" into a few words."""
+        """Format the "train" or "validation" metrics for the console."""
         if group == "train":
             is_estimate = self.plan.length.stage_at(metrics.step).softmax_sample
             return f"loss {'about ' if is_estimate else ''}{metrics.loss:.3f}"

@@ -1,4 +1,4 @@
-"""Muon (Jordan et al. 2024) for matrices and AdamW for the rest, as one optimizer that skips as one."""
+"""Muon (Jordan et al. 2024) for matrices and AdamW for the rest, in a single optimizer."""
 
 import math
 from collections import defaultdict
@@ -14,8 +14,8 @@ from torch.optim.adamw import adamw
 from checkpoint import is_sharded, local_part
 from training.sharding import on_whole_matrices
 
-STACK_ELEMENTS = {"cpu": 2**21, "other": 2**26}  # for each rank at once, which bounds the working memory
-GRAM_ASPECT = {torch.float32: 3, torch.bfloat16: 16}  # from this ratio of its sides, a matrix takes the Gram form
+STACK_ELEMENTS = {"cpu": 2**21, "other": 2**26}  # orthogonalised at once per rank, to bound memory
+GRAM_ASPECT = {torch.float32: 3, torch.bfloat16: 16}  # the aspect ratio from which `_factor_from_gram` is used
 
 # Each triple (a, b, c) is one iteration, which maps a singular value s to a s + b s^3 + c s^5.
 Coefficients = Sequence[tuple[float, float, float]]
@@ -110,7 +110,7 @@ class MuonAdamW(torch.optim.Optimizer):
 
     def _move_matrices(self, group: dict[str, Any], stack: list[Tensor], updates: Tensor, applies: Tensor) -> None:
         weights = [local_part(parameter) for parameter in stack]
-        lr = applies * group["lr"]  # with no factor for tall matrices, which made the race worse
+        lr = applies * group["lr"]  # with no factor for tall matrices, which raised the loss
         if group["refined"]:
             updates = on_whole_matrices(refine, updates, self.iteration_dtype, stack[0])
             # Cautious weight decay: only where the update already moves the weight toward zero.

@@ -129,18 +129,18 @@ def _rates(role: str, settings: Any) -> dict[str, float]:
 
 
 class WeightAverage:
-    """Averages over the last `share` of a run. After the last step, the mean becomes the model's weights."""
+    """Averages the weights over the last `share` of a run, and ends the run on that mean."""
 
     def __init__(self, model: nn.Module, share: float) -> None:
         self.start = 1 - share
         self.parameters = {name: each for name, each in model.named_parameters() if each.requires_grad and share}
         # Made now, so that the search for a micro-batch sees their memory.
         self.means = {f"{name}/mean": torch.zeros_like(each) for name, each in self.parameters.items()}
-        self.steps = 0  # whose weights are in the mean
+        self.steps = 0  # averaged so far
 
     @torch.no_grad()
     def note_step(self, before: float, after: float) -> None:
-        """Add the weights of a step that has taken the run from one fraction of its length to the other."""
+        """Add a step's weights to the mean. `before` and `after` are fractions of the run."""
         if not self.means or (before + after) / 2 < self.start:
             return
         self.steps += 1

@@ -69,7 +69,7 @@ def _version_of(library: str) -> str | None:
 
 
 def record_start(folder: Path, plan: Plan, step: int) -> None:
-    """Add a line to `provenance.jsonl`, which also shows that the files after it are a run's own."""
+    """Add a line to `provenance.jsonl`, and then write the settings and the tokenizer."""
     versions = {"python": platform.python_version(), "torch": torch.__version__}  # its metadata may omit the build
     record = {
         "time": timestamp(),

@@ -19,7 +19,7 @@ from training.schedule import decay_starts
 from training.state import snapshot
 from training.step import TrainStep
 
-KEPT_FOR_GOOD = {"milestone", "before_decay"}
+NEVER_PRUNED = {"milestone", "before_decay"}
 WAIT_FOR_FAILING_RANKS = timedelta(seconds=30)
 
 
@@ -66,7 +66,7 @@ class Saver:
             return
         plan = self.plan
         train_step = self.train_step
-        labels = sorted(self.reasons & KEPT_FOR_GOOD)
+        labels = sorted(self.reasons & NEVER_PRUNED)
         self.reasons = set()
         self.saved_step = progress.step
         self._saved_at = time.monotonic()
@@ -111,7 +111,7 @@ class Saver:
             self.known_checkpoints = self.folder.checkpoint_paths()
 
     def take_written(self) -> list[Path]:
-        """Return the checkpoints that have become whole since the last call."""
+        """Return the checkpoints completed since the last call."""
         if self._writing and self._writing.done():
             self.wait()
         written = self._written

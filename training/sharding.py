@@ -89,7 +89,7 @@ def gradient_norm(gradients: list[Tensor], world: World) -> Tensor:
 
 
 def on_whole_matrices(function: Callable[..., Tensor], stack: Tensor, dtype: torch.dtype, parameter: Any) -> Tensor:
-    """Return `function(stack, dtype)`, where the stack holds this rank's rows of matrices that are like `parameter`."""
+    """Gather a stack of matrices sharded like `parameter`, apply `function`, and return this rank's rows."""
     if not is_sharded(parameter):
         return function(stack, dtype)
     from torch.distributed.tensor import DTensor, Replicate, Shard  # slow to import
@@ -97,7 +97,7 @@ def on_whole_matrices(function: Callable[..., Tensor], stack: Tensor, dtype: tor
     mesh = parameter.device_mesh
     whole = torch.empty(len(stack), *parameter.shape, device="meta")
     by_rows = DTensor.from_local(stack, mesh, [Shard(1)], shape=whole.shape, stride=whole.stride())
-    # Dealing out a lone matrix, such as the head, would save no time, and pad the exchange to a copy for each rank.
+    # Scattering a lone matrix, such as the head, would save no time, and pad the exchange to a copy for each rank.
     by_matrices = [Shard(0) if len(stack) > 1 else Replicate()]
     mine = function(by_rows.redistribute(mesh, by_matrices).to_local(), dtype).contiguous()
     done = DTensor.from_local(mine, mesh, by_matrices, shape=whole.shape, stride=whole.stride())

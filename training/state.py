@@ -83,7 +83,7 @@ def restore_train_step(train_step: TrainStep, checkpoint: Checkpoint) -> None:
         group.update(from_json(values, None))
     if targets:
         checkpoint.read("optimizer", targets)
-    # Either side is empty unless it is in fp16, and a scale then starts afresh.
+    # Only fp16 has a loss scale, so a change of precision resets it.
     train_step.scaler.load_state_dict(train_step.scaler.state_dict() | stored["loss_scale"])
     train_step.skipped_steps.fill_(stored["skipped"])
     train_step.skipped_in_a_row.fill_(stored["skipped_in_a_row"])

@@ -51,10 +51,10 @@ class TrainStep:
         self.initial_groups = [dict(group) for group in self.optimizer.param_groups]
         self.average = WeightAverage(model, self.config.training.average_share)
         self.scaler = torch.amp.GradScaler(device.type, enabled=plan.precision.name == "fp16")
-        # The scaler finds gradients through optimizers. It needs all of them, and the sharded ones on their own.
+        # GradScaler unscales only through optimizers, so dummy ones hold the sharded and the whole parameters.
         shards = [parameter for parameter in self.parameters if is_sharded(parameter)]
         whole = [parameter for parameter in self.parameters if not is_sharded(parameter)]
-        self._scaled = [Optimizer(parameters, {}) for parameters in (shards, whole) if parameters]
+        self._to_unscale = [Optimizer(parameters, {}) for parameters in (shards, whole) if parameters]
         self._one = torch.ones((), device=device)
         self.skipped_steps = torch.zeros((), device=device)
         self.skipped_in_a_row = torch.zeros((), device=device)
@@ -64,9 +64,9 @@ class TrainStep:
         self._is_warm = False
 
     def forward_backward(self, batch: Batch, step: int = 0) -> dict[str, Any]:
-        """Compute the gradients for `batch`, which is that of all ranks. Return the losses, still on the device.
+        """Compute the gradients for `batch`, the global batch. Return the losses, still on the device.
 
-        Every target of the whole batch weighs the same, however the sequences are dealt out.
+        Every target weighs the same, however the batch is split.
         """
         micro_batches, sample = self._prepare(batch, self.plan.length.stage_at(step), step)
         target_count = max(1, int((batch.targets != IGNORED).sum()))
@@ -85,7 +85,7 @@ class TrainStep:
     def update(self, lr_multiplier: float, weight_decay_multiplier: float) -> dict[str, Any]:
         """Unscale and clip the gradients, and step the optimizer at these fractions of its peak values."""
         metrics = self.skip_update(lr_multiplier, weight_decay_multiplier)
-        for parameters in self._scaled:
+        for parameters in self._to_unscale:
             self.scaler.unscale_(parameters)
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         norm = gradient_norm(gradients, self.world)
@@ -105,7 +105,7 @@ class TrainStep:
         return metrics | {"train/grad_norm": norm, "train/skipped_steps": self.skipped_steps}
 
     def skip_update(self, lr_multiplier: float, weight_decay_multiplier: float) -> dict[str, Any]:
-        """Move the schedules on, and return the metrics of a step that changes no weight."""
+        """Set the learning rates and weight decays, and return the metrics of an empty step."""
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = group["initial_lr"] * lr_multiplier
@@ -120,7 +120,7 @@ class TrainStep:
         return metrics
 
     def failure(self) -> str | None:
-        """Return why the run must stop although its weights are sound, if it must. This waits for the device."""
+        """Return an error message if fp16's loss scale has collapsed. This waits for the device."""
         if not (self.scaler.is_enabled() and self.scaler.get_scale() == LEAST_LOSS_SCALE):
             return None
         setting = "runtime.cpu_precision" if self.precision.device.type == "cpu" else "runtime.precision"
@@ -174,7 +174,7 @@ class TrainStep:
             self.compiler.compile(self._rehearse)
 
     def time_steps(self, seconds: float) -> float:
-        """Train on random tokens for about so long, which spoils the weights. Return the run's mean seconds a token."""
+        """Train on random tokens for about `seconds`, which ruins the weights. Return the seconds per token."""
         self.warm_up()
         length = self.plan.length
         stage_tokens = length.stage_tokens(length.steps)
@@ -183,7 +183,7 @@ class TrainStep:
             batch = self._random_batch(stage)
             share = tokens / sum(stage_tokens)
             step_seconds = self._time_batch(batch, stage, count=1)
-            if step_seconds < seconds:  # or else what only a first step does hardly counts
+            if step_seconds < seconds:  # time it again, without a first step's overhead
                 step_seconds = self._time_batch(batch, stage, count=max(2, round(share * seconds / step_seconds)))
             seconds_per_token += share * step_seconds / batch.tokens.numel()
         return seconds_per_token
@@ -197,8 +197,8 @@ class TrainStep:
         return self.world.on_main(lambda: (time.perf_counter() - start) / count)
 
     def _rehearse(self, with_update: bool = False) -> None:
-        """Run a micro-batch of each stage, and leave no trace of it."""
-        # Most optimizers allocate their state in their first real step. Ours has its state, so its step is cancelled.
+        """Run a micro-batch of each stage, and undo its effects."""
+        # Most optimizers need a real step to allocate their state. If it exists, the step is cancelled.
         is_real = with_update and not self.optimizer.state
         optimizer_state = copy.deepcopy(self.optimizer.state_dict()) if is_real else None
         changing = [*self.model.buffers(), *(self.model.parameters() if is_real else [])]
@@ -208,7 +208,7 @@ class TrainStep:
             for stage in self.plan.length.stages:
                 micro_batches, sample = self._prepare(self._random_batch(stage), stage, step=0)
                 self._accumulate(self.objective, micro_batches[0], scale, sample)
-                if with_update:  # most micro-batches then start with that state and with gradients in memory
+                if with_update:  # peak memory is with optimizer state and gradients allocated
                     self._step(self.optimizer, overflow=self._one * (not is_real))
                     for optimizer in self.row_optimizers:
                         self._step(optimizer, overflow=self._one)

@@ -36,7 +36,7 @@ class Trainer:
 
     `model` is a module from tokens to logits, or a function of the model settings and the vocabulary size.
     `optimizer` is an optimizer, or a function of the parameters. `documents` take the place of `data.train`.
-    `reward` is for learning from rewards. It is a function of a task row, and of a reply without its thought.
+    `reward` is for learning from rewards. It is a function of a task row and a reply without its reasoning.
     """
 
     def __init__(
@@ -90,7 +90,7 @@ class Trainer:
         return dict(Metrics(self.latest))
 
     def steps(self) -> Generator[Metrics, None, None]:
-        """Run, and yield each step's metrics. However the loop is left, sound weights are saved first."""
+        """Run, and yield each step's metrics. Any exit saves first, unless the weights are corrupt."""
         loop = self._loop()
         # A loop that is still open when the program ends would be closed after Python has unloaded what saving needs.
         atexit.register(_close, weakref.ref(loop))
@@ -255,7 +255,7 @@ class Trainer:
                 raise RunError("The run ended with a validation loss that is not finite. Lower optimizer.lr.")
 
     def score_tasks(self) -> None:
-        """Let the callbacks score the model, as that of `training.tasks` does."""
+        """Call each callback's `on_evaluate`, which scores tasks."""
         with self.stopwatch.paused():
             self.callbacks.notify("on_evaluate", self)
 

@@ -13,7 +13,7 @@ from model import IGNORED, Precision
 from model.interface import evaluating
 from tokenizer import Tokenizer
 
-MOST_LOST = 0.001  # of the text. A tokenizer that loses more has an easier task, so its bits per byte would mislead.
+MOST_LOST_TEXT = 0.001  # if a tokenizer drops more of the text, bits per byte would mislead
 
 
 def validate(
@@ -61,7 +61,7 @@ def _sum_losses(objective: nn.Module, batches: OrderedBatches, device: torch.dev
 def _metrics(sums: Mapping[str, float], prefix: str) -> dict[str, float]:
     loss = sums["nats"] / sums["tokens"]
     metrics = {"loss": loss, "perplexity": math.inf if loss > 700 else math.exp(loss)}
-    if sums["lost_bytes"] < MOST_LOST * sums["bytes"]:
+    if sums["lost_bytes"] < MOST_LOST_TEXT * sums["bytes"]:
         metrics["bits_per_byte"] = sums["text_nats"] / math.log(2) / sums["bytes"]
     metrics |= {count: sums[count] for count in ("tokens", "bytes", "documents")}
     return {f"{prefix}/{name}": value for name, value in metrics.items()}

@@ -53,7 +53,7 @@ class Unpacked(io.RawIOBase):
         is_pzstd = file.read(4) == b"\x50\x2a\x4d\x18"  # the one signature that xopen does not know
         file.seek(0)
         self.content: Any = xopen(file, "rb", threads=0, format="zst" if is_pzstd else None)
-        self.blank_bytes = 0  # less the other bytes
+        self.blank_bytes = 0  # minus non-blank ones
 
     def readable(self) -> bool:
         """Say that it can be read."""

@@ -35,7 +35,7 @@ def _parse_line(line: str) -> Any:
         record = orjson.loads(line)
     except orjson.JSONDecodeError:
         try:
-            record = encoding_error(line) or json.loads(line)  # slower, but it takes NaN and half an emoji
+            record = encoding_error(line) or json.loads(line)  # slower, but it takes NaN and lone surrogates
         except RecursionError:
             return BadRecord(TOO_DEEP)
         except ValueError as error:

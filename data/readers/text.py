@@ -16,7 +16,7 @@ LONGEST_WHOLE = 2**20  # a longer text is cut into pieces the size of a part, so
 
 
 class TextFile(File):
-    """A part begins at the first break between two documents in its range of bytes."""
+    """A text file, whose parts begin at the first document break in their byte range."""
 
     def __init__(self, path: Path, options: ReadOptions, knows_end_of_text: bool = True) -> None:
         super().__init__(path, options)
@@ -43,7 +43,7 @@ class TextFile(File):
         return file.read(end - file.seek(self._start_of(file, part)))
 
     def _start_of(self, file: BinaryIO, part: int) -> int:
-        """The parts on both sides of a cut find the same one, so no index is needed."""
+        """Find a part's first byte. Both neighbours find the same, without an index."""
         offset = self.stored_size * part // self.parts
         if part in (0, self.parts):
             return offset

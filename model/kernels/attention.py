@@ -15,14 +15,14 @@ KERNEL_NAMES = {
 }
 BLOCK_QUERIES = 128
 FP32_QUERIES = 64
-KERNEL_KEYS = 512  # torch's CPU kernel takes this many keys at once, so up to here it skips none of the later ones
+KERNEL_KEYS = 512  # up to this length, torch's CPU kernel also computes the masked half
 LONGEST_IN_BLOCKS = 8  # times `head_dim`. Blocks keep the attention weights, which must not outgrow what bf16 saves.
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
     """All are (batch, head, time, head_dim), and keys and values may have fewer heads. With no mask, it is causal."""
     time = queries.size(2)
-    is_counted = not torch.compiler.is_compiling() and is_in_torch_dispatch_mode()  # FLOPs are those of any device
+    is_counted = not torch.compiler.is_compiling() and is_in_torch_dispatch_mode()  # by `count_costs`
     if queries.is_cpu and torch.is_grad_enabled() and mask is None and time == keys.size(2) and not is_counted:
         if suits_blocks(queries.device, queries.dtype, time, queries.size(3)):
             return attend_in_blocks(queries, keys, values, BLOCK_QUERIES, attend_by_products)
@@ -62,7 +62,7 @@ def attend_in_blocks(queries: Tensor, keys: Tensor, values: Tensor, size: int, a
 
 
 def suits_blocks(device: torch.device, dtype: torch.dtype, length: int, head_dim: int) -> bool:
-    """In training on a CPU, torch's kernel gains little from bf16 units, and plain products gain much."""
+    """Whether blocks of plain matmuls beat torch's kernel, as in bf16 training on a CPU."""
     return device.type == "cpu" and dtype == torch.bfloat16 and length <= LONGEST_IN_BLOCKS * head_dim
 
 

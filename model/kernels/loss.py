@@ -30,7 +30,7 @@ def chunked_sum(
     chunk_size: int,
     scale: Tensor,
 ) -> dict[str, Tensor]:
-    """Each of `terms_of(*inputs, targets)`, summed over chunks of the `inputs` (..., width) and `targets` (...).
+    """Sum the terms of `terms_of(*inputs, targets)` over chunks of `inputs` (..., width) and `targets` (...).
 
     Each chunk is differentiated at once, while its logits are at hand, for the inputs and the `weights` that
     `terms_of` uses. fp16 rounds those gradients at `scale`, which should be the factor that the loss will get.

@@ -43,11 +43,11 @@ class Pointer(nn.Module):
         scores = (queries @ keys.roll(1, dims=1).mT).to(dtype)  # (batch, time, n)
         columns = torch.arange(keys.size(1), device=keys.device)
         own_column = columns[-hidden.size(1) :, None]
-        is_hidden = columns > own_column
+        is_masked = columns > own_column
         if positions is not None:
-            is_hidden = is_hidden | (columns <= own_column - positions[:, :, None])
-        scores = torch.where(columns == 0, SINK_LOGIT + sink.to(dtype), scores.masked_fill(is_hidden, -torch.inf))
-        ids = tokens[:, None].masked_fill(is_hidden, 0).to(dtype)
+            is_masked = is_masked | (columns <= own_column - positions[:, :, None])
+        scores = torch.where(columns == 0, SINK_LOGIT + sink.to(dtype), scores.masked_fill(is_masked, -torch.inf))
+        ids = tokens[:, None].masked_fill(is_masked, 0).to(dtype)
         return torch.cat((hidden.to(dtype), scores.softmax(dim=-1), ids), dim=-1)
 
 

@@ -21,7 +21,7 @@ BETA, EPSILON = 0.95, 1e-10
 
 
 def choose_rows_per_token(config: ModelConfig, vocab_size: int, epoch_tokens: int | None, memory: int) -> int:
-    """Return the `bigram_rows_per_token` that suits so much text, and a device with so many bytes of memory."""
+    """Return the `bigram_rows_per_token` that suits an epoch's tokens and a device's bytes of memory."""
     rows = MEMORY_SHARE * memory / (4 * config.d_model)
     if epoch_tokens:
         rows = min(rows, epoch_tokens / TEXT_TOKENS_PER_ROW)
@@ -87,7 +87,7 @@ class RowAdam(torch.optim.Optimizer):
         super().__init__([table.weight], {"lr": lr, "weight_decay": weight_decay})
         self.table = table
         self.weight: Any = table.weight
-        self.moments = table.weight.new_zeros(len(table.weight), 2)  # of the squared gradient, and of 1 for its bias
+        self.moments = table.weight.new_zeros(len(table.weight), 2)  # (second moment, bias correction)
         self.row_count = 0  # of this step's gradient, without its padding
 
     def select_rows(self, tokens: Tensor, positions: Tensor | None) -> None:

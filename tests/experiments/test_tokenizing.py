@@ -47,7 +47,9 @@ def test_the_folder_holds_the_training_text_and_brings_its_tokenizer_and_held_ou
     assert trainer.tokenizer.fingerprint == tokenizer.fingerprint
     assert list(trainer.plan.splits.validation[0].documents()) == list(splits.validation[0].documents())
     assert trainer.fit()["train/tokens"] == len(read(folder)) - len(list(folder.glob("*.bin")))
-    assert f"tokens {len(read(folder)) - len(list(folder.glob('*.bin'))):,}" in " ".join(" ".join(prepare(on_tokens, show=1)).split())
+    assert f"tokens {len(read(folder)) - len(list(folder.glob('*.bin'))):,}" in " ".join(
+        " ".join(prepare(on_tokens, show=1)).split()
+    )
 
 
 def test_an_interruption_at_any_shard_gives_the_same_files(config, configure, tmp_path, monkeypatch):

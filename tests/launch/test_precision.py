@@ -14,7 +14,7 @@ from training import Trainer, train_model
 def cpu(monkeypatch):
     def become(bf16_gain):
         monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": bf16_gain is not None})
-        monkeypatch.setattr(execution, "product_flops", lambda precision: bf16_gain if precision.name == "bf16" else 1)
+        monkeypatch.setattr(execution, "matmul_flops", lambda precision: bf16_gain if precision.name == "bf16" else 1)
 
     return become
 
