@@ -24,12 +24,12 @@ from launch import World, make_plan
 from launch.memory import keep_freed_memory
 
 STEPS = {"short": 244, "long": 977, "full": 3906}
-# A name such as speedrun-8x200 is a whole run, schedule included, of 200 steps of 8 sequences. These lengths just
-# reach nanochat's final score on the corpora of docs/benchmarks.md.
+# A name such as speedrun-8x200 is a whole run, schedule included, of 200 steps of 8 sequences. These lengths aim
+# at nanochat's final score on the corpora of docs/benchmarks.md.
 ENTRIES = {
     "short": ["nanochat", "transformers", "standard", "speedrun", "speedrun-8x200"],
-    "long": ["nanochat", "standard", "speedrun", "speedrun-16x420"],
-    "full": ["nanochat", "standard", "speedrun", "speedrun-16x2000"],
+    "long": ["nanochat", "standard", "speedrun", "speedrun-16x416"],
+    "full": ["nanochat", "standard", "speedrun", "speedrun-16x2200"],
 }
 NAME = re.compile(r"nanochat|transformers|(standard|speedrun)(?:-(\d+)x(\d+))?")
 NANOCHAT_RECIPE = NanochatRecipe(0.03, 0.225, 0.006, 0.75, weight_decay=0.1, warmup_steps=5)  # the best that we found
