@@ -52,6 +52,8 @@ def sweep(
     tuned = {each.arm.adding(*each.choice): each for each in outcomes if each.choice or not tune}
     for arm, runs in runner.train(list(tuned), range(seeds)).items():
         tuned[arm].runs = runs
+    if verdict:
+        _sample_alike(runner, outcomes, seeds)
     finished = [each for each in outcomes if each.runs.results]
     if not finished:
         raise RunError("\n".join(["Every run failed.", *(failure for each in outcomes for failure in each.failures)]))
@@ -93,6 +95,24 @@ def _tune(runner: Runner, outcomes: Sequence[Outcome], choices: Sequence[Variant
             choice: -each["reward"] if "reward" in each else each["bits_per_byte"] for choice, each in whole.items()
         }
         outcome.choice = min(losses, key=losses.__getitem__, default=())
+
+
+def _sample_alike(runner: Runner, outcomes: Sequence[Outcome], seeds: int) -> None:
+    """If an arm's loss or head rules out the default sampled softmax, train the others again without it too.
+
+    Otherwise the verdict on that arm would mostly measure the cost of the whole vocabulary.
+    """
+    by_default = [
+        each for each in outcomes if each.runs.configs and each.runs.configs[0].training.softmax_sample is None
+    ]
+    samples = [each.stored_settings().get("training.softmax_sample") for each in by_default]
+    if 0 not in samples:
+        return
+    for outcome, sample in zip(by_default, samples, strict=True):
+        if sample:
+            outcome.arm = outcome.arm.adding("training.softmax_sample=0")
+            arm = outcome.arm.adding(*outcome.choice)
+            outcome.runs = runner.train([arm], range(seeds))[arm]
 
 
 def _train_lengths(runner: Runner, base: Outcome, judged: list[Outcome], factors: Sequence[float], seeds: int) -> None:

@@ -11,6 +11,7 @@ from launch import addons
 TUNED_WIDTH = 128
 TUNED_BATCH_TOKENS = 4096
 TUNED_STEPS = 244
+LEAST_SAMPLED_VOCABULARY = 2048  # a smaller head is too little of a step to be worth sampling
 FRESH_EPOCHS = 2  # up to here, repeated text is about as good as new
 MOST_EPOCHS = 40
 MOST_FINE_TUNING_EPOCHS = 4  # more would need a regularisation that wears away what the model has learned
@@ -23,7 +24,7 @@ def with_shortcuts(config: Config, vocab_size: int, is_gpt: bool, may_sample: bo
     stages = []
     if is_pretraining and seq_len >= 256 and seq_len % 4 == 0:
         stages = [StageConfig(start=0, seq_len=seq_len // 4), StageConfig(start=0.4)]
-    sample = vocab_size // 2 if is_pretraining and may_sample and vocab_size >= 2048 else 0
+    sample = vocab_size // 2 if is_pretraining and may_sample and vocab_size >= LEAST_SAMPLED_VOCABULARY else 0
     return _filled_in(config, {"training.stages": stages, "training.softmax_sample": sample})
 
 

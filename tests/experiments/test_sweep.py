@@ -178,6 +178,16 @@ def test_a_verdict_with_tuning(configure, started, capsys):
     assert float(rows[1]["seconds"]) == twice["seconds"] and float(rows[1]["compute_multiplier.value"]) == 1
 
 
+def test_an_arm_that_cannot_sample_the_softmax_is_not_charged_for_it(configure, monkeypatch):
+    monkeypatch.setattr("launch.recipe.LEAST_SAMPLED_VOCABULARY", 0)
+    config = configure(training__max_steps=4)
+    arms = ["base", "z training.z_loss=0.0001", "sampled training.softmax_sample=32"]
+    sweep(config, seeds=1, arms=arms, verdict=True, lengths=[2])
+    base, z, sampled = arms_of(config).values()
+    assert base["flops_per_token"] == z["flops_per_token"] == base["lengths"][0]["flops_per_token"]
+    assert base["settings"] == ["training.softmax_sample=0"] and sampled["flops"] < base["flops"]
+
+
 def test_a_verdict_counts_each_stage_as_it_is(configure):
     config = configure(training__max_steps=4)
     sweep(config, seeds=1, arms=["base", 'short training.stages=[{"start": 0, "seq_len": 8}, {"start": 0.5}]'])
