@@ -10,7 +10,6 @@ from typing import Any
 
 from config import SourceConfig, UserError, require_list
 from data import find_files, read_rows
-from data.hub import subsets_of
 from evaluation.answers import Gsm8kQuestion
 from evaluation.core import Core, load_core
 from evaluation.items import Item, read_item, to_items, with_examples
@@ -117,6 +116,8 @@ def _hub_sources(name: str) -> list[Any]:
         raise UserError(f"Unknown task {name!r}. Choose from core, {', '.join(BUILT_IN)}, or give NAME=FILE.")
     _, repository, subset, split = BUILT_IN[name]
     if name == "blimp":
+        from data.hub import subsets_of  # `datasets` is slow to import, and local tasks do without it
+
         return subsets_of(repository, split)
     return [SourceConfig(path=f"hf:{repository}", subset=subset, split=split)]
 

@@ -88,6 +88,9 @@ def training_samples(
         settings = settings.model_copy(update={"seed": config.seed})
     samples = []
     for question in questions:
-        with suppress(UserError):  # a question that is longer than the context
-            samples.append((question, "\n" + Chat(model, tokenizer, settings).reply(question)))
+        ids = tokenizer.encode(question)
+        is_too_long = len(ids) > 3 * model.config.seq_len // 4
+        asked = tokenizer.decode(ids[-model.config.seq_len // 2 :]) if is_too_long else question  # as in training
+        with suppress(UserError):  # the template alone fills the context
+            samples.append((question, "\n" + Chat(model, tokenizer, settings).reply(asked)))
     return samples

@@ -35,7 +35,8 @@ def write_model_card(stored: StoredModel, has_source: bool, folder: Path) -> Non
     if run:
         data = run.config.data.model_dump()
         facts["Started from"] = _names(run.config.training.init_from)
-        facts["Training data"] = "given in Python" if run.description.documents_from_python else _names(data["train"])
+        from_python = run.description.documents_from_python
+        facts["Training data"] = "documents given in Python" if from_python else _names(data["train"])
         facts["Validation data"] = _names(data["validation"])
         facts["Tokens"] = f"{run.state['progress']['tokens']:,}"
     if run and run.path.resolve().parent.name == "checkpoints":  # which is still in its run folder

@@ -42,11 +42,11 @@ def test_any_milestone_that_cannot_be_exported_is_refused_at_the_start(configure
     backend.save(str(tmp_path / "lower.json"))
     with pytest.raises(UserError, match="split text differently"):
         Trainer(configure(**GGUF, tokenizer__file=tmp_path / "lower.json"))
-    monkeypatch.setattr(block.SwiGLU, "forward", lambda self, x: self.down_proj(self.gate_proj(x) * self.up_proj(x)))
-    with pytest.raises(UserError, match="not a stock"):
-        Trainer(configure(**GGUF))
     monkeypatch.setitem(sys.modules, "gguf", None)
     with pytest.raises(UserError, match="pip install gguf"):
+        Trainer(configure(**GGUF))
+    monkeypatch.setattr(block.SwiGLU, "forward", lambda self, x: self.down_proj(self.gate_proj(x) * self.up_proj(x)))
+    with pytest.raises(UserError, match="not a stock"):
         Trainer(configure(**GGUF))
 
 

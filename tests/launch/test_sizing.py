@@ -80,7 +80,8 @@ def test_tokens_per_parameter_gives_the_length(base_settings, tmp_path):
 
 def test_the_speedruns_tables_do_not_lengthen_a_run(configure):
     variants = ("standard", "speedrun")
-    trainers = [Trainer(configure(each, model__variant=each, training__tokens_per_parameter=2)) for each in variants]
+    changes = {"training__tokens_per_parameter": 2, "model__bigram_rows_per_token": 4}
+    trainers = [Trainer(configure(each, model__variant=each, **changes)) for each in variants]
     parameters = [sum(parameter.numel() for parameter in each.model.parameters()) for each in trainers]
     assert [each.total_steps for each in trainers] == [math.ceil(2 * parameters[0] / 128)] * 2
     assert parameters[1] > 2 * parameters[0]
