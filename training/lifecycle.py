@@ -18,7 +18,7 @@ from config.signals import StopSignals
 from data import BatchStream
 from launch import Plan, World, addons, make_plan
 from launch.execution import check_machine
-from launch.memory import SMALLER_STEP, explaining_out_of_memory, training_attention_kernel
+from launch.memory import SMALLER_MODEL, SMALLER_STEP, explaining_out_of_memory, training_attention_kernel
 from launch.plan import with_measured_speed
 from launch.speed import measured_peak_flops
 from launch.summary import describe_plan, format_summary
@@ -127,7 +127,9 @@ def holding(lock: AbstractContextManager[None], world: World) -> Iterator[None]:
 def running(trainer: "Trainer") -> Iterator[BatchStream]:
     """Open all that the loop needs, and close it again in reverse order."""
     world = trainer.world
-    with holding(trainer.folder.lock(), world), explaining_out_of_memory(SMALLER_STEP), ExitStack() as stack:
+    is_smallest = trainer.train_step.micro_batch_size == 1 and trainer.config.runtime.activation_checkpointing
+    advice = f"Even one sequence does not fit. {SMALLER_MODEL}" if is_smallest else SMALLER_STEP
+    with holding(trainer.folder.lock(), world), explaining_out_of_memory(advice), ExitStack() as stack:
         world.on_main(lambda: _prepare_folder(trainer))
         stack.callback(trainer.saver.finish)
         trainer.signals = StopSignals()
