@@ -25,10 +25,6 @@ test-interop: venv-dev
 bench: venv-dev
 	$(BIN)/python -m benchmarks.speed $(CORPUS)
 	$(BIN)/python -m benchmarks.race $(CORPUS)
-	$(BIN)/python -m benchmarks.sizes $(CORPUS)
-	$(BIN)/python -m benchmarks.data_path $(CORPUS)
-	$(BIN)/python -m benchmarks.data_mixing $(CORPUS)
-	$(BIN)/python -m benchmarks.data_tokens
 	$(BIN)/python -m benchmarks.decoding
 	$(BIN)/python -m benchmarks.replies
 	$(BIN)/python -m benchmarks.verdicts $(CORPUS)

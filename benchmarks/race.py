@@ -28,7 +28,7 @@ STEPS = {"short": 244, "long": 977, "full": 3906}
 # at nanochat's final score on the corpora of docs/benchmarks.md.
 ENTRIES = {
     "short": ["nanochat", "transformers", "standard", "speedrun", "speedrun-8x200"],
-    "long": ["nanochat", "standard", "speedrun", "speedrun-16x416"],
+    "long": ["nanochat", "standard", "speedrun", "speedrun-16x480"],
     "full": ["nanochat", "standard", "speedrun", "speedrun-16x2200"],
 }
 NAME = re.compile(r"nanochat|transformers|(standard|speedrun)(?:-(\d+)x(\d+))?")
