@@ -82,5 +82,5 @@ class Description:
     def from_json(cls, config: Config, stored: dict[str, Any]) -> Self:
         """Join the settings and the content of `run.json`."""
         stages = tuple(Stage(**stage) for stage in stored["length"]["stages"])
-        values = dict(stored, length=Length(**stored["length"] | {"stages": stages}))
+        values: dict[str, Any] = dict(stored, length=Length(**stored["length"] | {"stages": stages}))
         return cls(config, **values)
