@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks.setting import hardware, table, with_spread
 from config import GenerationConfig, get_config
 from interop import export_model, load_model
-from model.sampling import continue_ids
+from model.sampling import Sample, grow
 from training import train_model
 
 NEW_TOKENS = 64
@@ -28,13 +28,14 @@ def compare(label: str, name: str, rounds: int) -> tuple[str, ...]:
     our_speeds, their_speeds = [], []
     for _ in range(rounds + 1):
         start = time.perf_counter()
-        (ids,) = continue_ids(ours, prompt.tolist(), GenerationConfig(temperature=0, max_new_tokens=NEW_TOKENS))
+        sample = Sample(prompt[0].tolist(), NEW_TOKENS, stop_ids=(), seed=None)
+        list(grow(ours, [sample], GenerationConfig(temperature=0), ours.vocab_size))
         middle = time.perf_counter()
         expected = theirs.generate(prompt, attention_mask=torch.ones_like(prompt), **options)[0, prompt.size(1) :]
         our_speeds.append(NEW_TOKENS / (middle - start))
         their_speeds.append(len(expected) / (time.perf_counter() - middle))
     ratios = [a / b for a, b in zip(our_speeds[1:], their_speeds[1:], strict=True)]  # the first round warms up
-    same = "yes" if ids == expected.tolist() else "no"
+    same = "yes" if sample.ids == expected.tolist() else "no"
     return label, f"{median(our_speeds):.0f}", f"{median(their_speeds):.0f}", with_spread(ratios), same
 
 

@@ -4,17 +4,15 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from torch import Tensor
 
 from checkpoint.description import Description
 from checkpoint.migration import upgrade_run, upgrade_state
-from checkpoint.tensors import read_tensors, stored_shapes, write_tensors
+from checkpoint.tensors import stored_shapes, write_tensors
 from config import Config, RunError, UserError, parse_config, read_json
 from tokenizer import Tokenizer
 
@@ -37,14 +35,12 @@ class Checkpoint:
             raise DamagedCheckpoint(f"The checkpoint {path} is damaged. {error}") from None
         self.version: int = self.manifest.get("format_version", 0)
         if self.version not in range(1, FORMAT_VERSION + 1):
-            raise UserError(
-                f"{path} has format version {self.version}, and this Firstlight reads up to version {FORMAT_VERSION}. "
-                "Use the release that wrote it, or a later one."
-            )
+            raise UserError(f"{path} has format version {self.version}. Use the release that wrote it, or a later one.")
         missing = {"step", "files", "labels", "vocab_size"} - self.manifest.keys()
         if missing:
             raise DamagedCheckpoint(f"The checkpoint {path} is damaged: its manifest lacks {min(missing)}.")
         self.step: int = self.manifest["step"]
+        self.scored_on = str(self.manifest.get("validation"))  # equal for checkpoints whose scores compare
 
     def verify(self, for_training: bool = True) -> None:
         """Compare the files with their checksums. The optimizer's are needed only for training."""
@@ -81,24 +77,20 @@ class Checkpoint:
         shapes = self.shapes("optimizer") if has_optimizer and self.version < 2 else {}
         return upgrade_state(read_json(self.path / "state.json"), self.version, shapes)
 
-    @cached_property
-    def probe(self) -> dict[str, Any] | None:
-        """What the model's code computed on a fixed input. Format version 1 did not store it."""
-        return read_json(self.path / "probe.json") if "probe.json" in self.manifest["files"] else None
-
     def shapes(self, kind: str) -> dict[str, tuple[int, ...]]:
         """Return the stored tensors' shapes by name. `kind` is `model` or `optimizer`."""
         return stored_shapes(self.path / kind)
-
-    def read(self, kind: str, targets: Mapping[str, Tensor]) -> None:
-        """Fill `targets` with the stored tensors of the same names."""
-        read_tensors(self.path / kind, targets)
 
 
 def checksum(path: Path) -> str:
     """Compute a file's SHA-256."""
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def files_in(folder: Path) -> list[str]:
+    """Return the relative paths of all files under a folder."""
+    return sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
 
 
 def _flush_to_disk(path: Path) -> None:
@@ -123,13 +115,7 @@ def write_atomically(path: Path, text: str) -> None:
     partial_path(path).replace(path)
 
 
-def write_checkpoint(
-    path: Path,
-    tensors: dict[str, dict[str, Tensor]],
-    texts: dict[str, str],
-    manifest: dict[str, Any],
-    group: Any = None,
-) -> None:
+def write_checkpoint(path: Path, tensors: dict, texts: dict[str, str], manifest: dict, group: Any = None) -> None:
     """Write under another name, flush, then rename. With a process `group`, each rank calls this."""
     partial = partial_path(path)
     is_main = group is None or group.rank() == 0
@@ -141,14 +127,9 @@ def write_checkpoint(
             return
         for name, text in texts.items():
             (partial / name).write_text(text, encoding="utf-8")
-        files = {
-            file.relative_to(partial).as_posix(): checksum(file)
-            for file in sorted(partial.rglob("*"))
-            if file.is_file()
-        }
-        (partial / MANIFEST).write_text(
-            json.dumps({"format_version": FORMAT_VERSION, **manifest, "files": files}, indent=2)
-        )
+        files = {name: checksum(partial / name) for name in files_in(partial)}
+        manifest = {"format_version": FORMAT_VERSION, **manifest, "files": files}
+        (partial / MANIFEST).write_text(json.dumps(manifest, indent=2))
         for written in (*partial.rglob("*"), partial):
             _flush_to_disk(written)
         partial.rename(path)

@@ -26,7 +26,7 @@ def upgrade_run(run: dict[str, Any], config: Config, state: dict[str, Any], mani
     """Return the content of `run.json`, and complete `state`. Versions 1 and 2 kept its parts in `state.json`."""
     if not run:
         progress = state["progress"]
-        steps = state.get("total_steps") or config.fixed_steps or round(progress["step"] / progress["fraction"])
+        steps = state.get("total_steps") or round(progress["step"] / progress["fraction"])
         run = {
             "given": state["given"],
             "lr_is_given": state["train_step"]["lr_is_given"],

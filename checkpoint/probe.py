@@ -7,39 +7,23 @@ Stored probes depend on the noise, the tokens and the constants here, so changin
 
 import copy
 import inspect
-import json
 import math
 import zlib
 from collections.abc import Container, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from config import Config, TrainingConfig
+from checkpoint.tensors import is_sharded
+from config import TrainingConfig
 from model import GPT, LanguageModel, Objective
 from model.interface import decode, evaluating, project
 
-if TYPE_CHECKING:
-    from checkpoint.stored_model import StoredModel
-
 MOST_WORK = 5e11  # parameters times tokens, which takes a CPU a few seconds
-
-
-def check_and_probe(
-    model: nn.Module, base: "StoredModel | None", config: Config, vocab_size: int, resumes: bool, given: Any
-) -> tuple[bool, str]:
-    """Refuse weights that other code has trained. Return `strict` for `base.load_into`, and the run's `probe.json`."""
-    if not getattr(model, "needs_probe", True):
-        return True, "{}"
-    strict = True
-    if base:
-        from checkpoint.changed_code import check_start
-
-        strict = check_start(model, base, config.training, resumes, given)
-    return strict, json.dumps(record_probe(model, config.model.seq_len, vocab_size, config.training))
+TOLERANCE = 1e-3  # of the largest logit. Rounding differs between machines by a hundredth of this.
 
 
 def record_probe(model: nn.Module, seq_len: int, vocab_size: int, training: TrainingConfig) -> dict[str, Any]:
@@ -108,8 +92,14 @@ def custom_class(model: nn.Module) -> str | None:
     if not isinstance(model, GPT):
         return type(model).__name__
     for module in (model, *model.blocks):
-        kind = type(module).__bases__[-1] if hasattr(module, "unshard") else type(module)  # FSDP makes a subclass
+        kind = type(module).__bases__[-1] if is_sharded(module) else type(module)  # FSDP makes a subclass
         file = getattr(inspect.getmodule(kind), "__file__", None)  # a notebook has none
         if file is None or Path(inspect.getfile(GPT)).parent not in Path(file).parents:
             return kind.__name__
     return None
+
+
+def logits_agree(actual: Tensor, expected: Tensor) -> bool:
+    """Return whether two sets of logits differ by no more than rounding. NaNs must be in the same places."""
+    margin = TOLERANCE * expected.nan_to_num(0, 0, 0).abs().max().clamp(min=1e-6).item()
+    return actual.shape == expected.shape and torch.allclose(actual, expected, rtol=0, atol=margin, equal_nan=True)

@@ -5,14 +5,14 @@ import math
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from checkpoint.folder import MANIFEST, Checkpoint, DamagedCheckpoint, partial_path, write_atomically
+from checkpoint.folder import MANIFEST, Checkpoint, DamagedCheckpoint, files_in, partial_path, write_atomically
 from config import UserError, notice
 
 MARKER = ".firstlight"
@@ -20,10 +20,6 @@ RUN_FILES = ("config.json", "run.json", "tokenizer.json", "metrics.jsonl", "loss
 TOKENIZER_NOTE = ".tokenizer-recipe.json"
 START_FILES = (MARKER, ".lock", "tokenizer.json", TOKENIZER_NOTE)  # what is written before a run has begun
 NO_CHECKPOINT_YET = "no checkpoint yet\n"
-
-
-class FolderInUse(UserError):
-    """Another trainer holds the run folder's lock."""
 
 
 class RunFolder:
@@ -41,69 +37,52 @@ class RunFolder:
         paths = (path for path in (self.path / "checkpoints").glob("step-*") if re.fullmatch(r"step-\d+", path.name))
         return sorted(paths, key=lambda path: int(path.name.removeprefix("step-")))
 
-    def claim(self, tokenizer_file: str | None) -> None:
+    def _claim(self, tokenizer_file: str | None) -> None:
         """Make this a run folder, unless that would overwrite files that no run wrote, or the logs of a lost run."""
-        if not self.checkpoint_paths():
-            self._check_nothing_is_overwritten(tokenizer_file)
-            self._check_no_checkpoint_is_missing()
-        self.path.mkdir(parents=True, exist_ok=True)
-        if not (self.path / MARKER).exists():
-            write_atomically(self.path / MARKER, NO_CHECKPOINT_YET)
-
-    def note_checkpoint(self) -> None:
-        """Remember that this run has had a checkpoint, so that it never silently starts again without one."""
-        write_atomically(self.path / MARKER, "has checkpoints\n")
-
-    @contextmanager
-    def starting(self, tokenizer_file: str | None) -> Iterator[None]:
-        """Claim and lock the folder while a run is set up. If the run is refused, nothing of it is left."""
-        new_folders = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
-        new_files = [self.path / name for name in START_FILES if not (self.path / name).exists()]
-        self.claim(tokenizer_file)
-        try:
-            with self.lock():
-                yield
-        except FolderInUse:
-            raise
-        except UserError:
-            for file in new_files:
-                file.unlink(missing_ok=True)
-            for folder in new_folders:
-                with suppress(OSError):  # it holds something else, such as a download
-                    folder.rmdir()
-            raise
-
-    def _check_nothing_is_overwritten(self, tokenizer_file: str | None) -> None:
-        if (self.path / MARKER).exists() and (self.path / "provenance.jsonl").exists():
-            return  # a run began here, and was stopped before its first checkpoint
-        for path in (self.path / name for name in RUN_FILES):
+        marker = self.path / MARKER
+        has_begun = self.checkpoint_paths() or (marker.exists() and (self.path / "provenance.jsonl").exists())
+        for path in (self.path / name for name in RUN_FILES if not has_begun):
             is_named = tokenizer_file is not None and path.resolve() == Path(tokenizer_file).resolve()
             is_learned = path.name == "tokenizer.json" and (self.path / TOKENIZER_NOTE).exists()
             if path.exists() and not is_named and not is_learned:
                 raise UserError(f"A run would overwrite {path}, which no run wrote. Choose another run_dir.")
-
-    def _check_no_checkpoint_is_missing(self) -> None:
-        marker, log = self.path / MARKER, self.path / "metrics.jsonl"
-        if log.is_file() and log.stat().st_size and marker.read_text() != NO_CHECKPOINT_YET:
+        if not marker.exists():
+            write_atomically(marker, NO_CHECKPOINT_YET)
+        has_lost_checkpoints = not self.checkpoint_paths() and marker.read_text() != NO_CHECKPOINT_YET
+        if has_lost_checkpoints and whole_lines(self.path / "metrics.jsonl"):
             raise UserError(
                 f"{self.path} has the logs of a run, but no checkpoint in {self.path / 'checkpoints'}. Starting again "
                 "would wipe the logs. Put the checkpoints back, remove the folder, or choose another run_dir."
             )
 
     @contextmanager
+    def starting(self, tokenizer_file: str | None) -> Iterator[None]:
+        """Claim and lock the folder while a run is set up. If the run is refused, nothing of it is left."""
+        new_folders = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        new_files = [self.path / name for name in START_FILES if not (self.path / name).exists()]
+        self._claim(tokenizer_file)
+        with ExitStack() as stack:
+            stack.enter_context(self.lock())  # outside the `try`, since another trainer's files must stay
+            try:
+                yield
+            except UserError:
+                stack.close()
+                for file in new_files:
+                    file.unlink(missing_ok=True)
+                for folder in new_folders:
+                    with suppress(OSError):  # it holds something else, such as a download
+                        folder.rmdir()
+                raise
+
+    @contextmanager
     def lock(self) -> Iterator[None]:
         """Lock the folder. The operating system releases the lock if the process dies."""
-        lock = FileLock(self.path / ".lock", thread_local=False)
         try:
-            lock.acquire(timeout=0)
+            held = FileLock(self.path / ".lock", thread_local=False).acquire(timeout=0)
         except Timeout:
-            raise FolderInUse(
-                f"Another trainer is running in {self.path}. Stop it, or choose another run_dir."
-            ) from None
-        try:
+            raise UserError(f"Another trainer is running in {self.path}. Stop it, or choose another run_dir.") from None
+        with held:
             yield
-        finally:
-            lock.release()
 
     def newest(self, for_training: bool = True) -> Checkpoint | None:
         """The newest checkpoint that is whole."""
@@ -115,9 +94,7 @@ class RunFolder:
                 return checkpoint
             except DamagedCheckpoint as error:
                 if path == paths[0]:
-                    raise UserError(
-                        f"{error} There is no earlier one. Restore it, or start in another run_dir."
-                    ) from None
+                    raise UserError(f"{error} There is no earlier one. Restore it, or start anew elsewhere.") from None
                 notice(f"{error} Falling back to the one before.")
         return None
 
@@ -147,10 +124,11 @@ class RunFolder:
         losses = {}
         for checkpoint in checkpoints:
             loss = logged.get(checkpoint.step, checkpoint.manifest.get("validation_loss"))
-            same_data = checkpoint.manifest.get("validation") == (reference or checkpoints[-1]).manifest.get(
-                "validation"
-            )
-            if loss is not None and math.isfinite(loss) and same_data:
+            if (
+                loss is not None
+                and math.isfinite(loss)
+                and checkpoint.scored_on == (reference or checkpoints[-1]).scored_on
+            ):
                 losses[checkpoint.step] = loss
         return losses
 
@@ -161,30 +139,30 @@ class RunFolder:
 
     def prune(self, keep_last: int) -> None:
         """Keep the newest, the best on each validation data, those with a label, and any that a user has added to."""
-        by_data = {str(checkpoint.manifest.get("validation")): checkpoint for checkpoint in self.checkpoints()}
+        write_atomically(self.path / MARKER, "has checkpoints\n")  # so that it never silently starts again without one
+        by_data = {checkpoint.scored_on: checkpoint for checkpoint in self.checkpoints()}
         try:
             best = {self.best_step(checkpoint) for checkpoint in by_data.values()}
         except OSError:
             return  # any of them may be the best. The log's writer reports the fault, and a save must not hide that.
         for checkpoint in self.checkpoints()[:-keep_last]:
             path, manifest = checkpoint.path, checkpoint.manifest
-            present = {file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()}
-            if checkpoint.step not in best and not manifest["labels"] and present <= {MANIFEST, *manifest["files"]}:
+            is_untouched = {MANIFEST, *manifest["files"]}.issuperset(files_in(path))
+            if checkpoint.step not in best and not manifest["labels"] and is_untouched:
                 shutil.rmtree(path.rename(partial_path(path)))  # renamed first, so that a kill leaves no half
 
 
 def find_checkpoint(name: str | Path, for_training: bool = False) -> Checkpoint | None:
     """A verified checkpoint, from its own folder, its run's, or `RUN/best`. None if `name` is none of these."""
     path = Path(name).expanduser()
-    if path.name == "best" and not path.exists() and (run := RunFolder(path.parent)).checkpoint_paths():
-        if (best := run.best_step()) is None:
+    run = RunFolder(path.parent)
+    if path.name == "best" and not path.exists() and run.checkpoint_paths():
+        best = run.best_step()
+        if best is None:
             raise UserError(f"No checkpoint of {run.path} has a validation score yet. For the newest, leave out /best.")
         path = run.checkpoint_path(best)
     if path.suffix in (".pt", ".pth") or (path.is_dir() and any(path.glob("*.pt")) and not any(path.glob("*.json"))):
-        raise UserError(
-            f"{name}: .pt files cannot be loaded, since they can run code and may hold any model. "
-            "Train anew, or name a Firstlight checkpoint or a transformers folder."
-        )
+        raise UserError(f"{name}: .pt files cannot be loaded, since they can run code. Name a run or an export.")
     if (path / MANIFEST).exists() or (path / "state.json").exists():
         checkpoint = Checkpoint(path)
         checkpoint.verify(for_training)

@@ -1,6 +1,8 @@
 """A model on disk whose weights have not been read yet. interop/ has subclasses for other people's formats."""
 
-from collections.abc import Callable, Mapping
+import copy
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -8,17 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from checkpoint.folder import Checkpoint
-from checkpoint.tensors import check_shapes
-from config import GenerationConfig, ModelConfig, notice
-from model import build_model
+from checkpoint.probe import custom_class, fill_with_noise, logits_agree, probe_logits, probe_loss
+from checkpoint.stock import computes_stock, stock_names
+from checkpoint.tensors import check_shapes, read_tensors
+from config import Config, GenerationConfig, ModelConfig, UserError, notice, read_json
+from model.self_check import cache_is_exact
+from model.variants import ModelArgument, construct_model
 from tokenizer import Tokenizer
 
-ModelArgument = nn.Module | Callable[[ModelConfig, int], nn.Module] | None  # what a `Trainer` may be given
-
-
-def construct_model(config: ModelConfig, vocab_size: int, given: ModelArgument) -> nn.Module:
-    """Return the model that was given to the `Trainer`, or else ours with its initial values."""
-    return given if isinstance(given, nn.Module) else (given or build_model)(config, vocab_size)
+OVERRIDE = "training.allow_changed_model=true"
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class StoredModel:
             generation=config.generation,
             is_chat=checkpoint.description.is_chat,
             trained_context=checkpoint.description.trained_context,
-            probe=checkpoint.probe or {},
+            probe=read_json(checkpoint.path / "probe.json") if checkpoint.version > 1 else {},
             custom_model=checkpoint.manifest.get("custom_model"),
             checkpoint=checkpoint,
         )
@@ -59,7 +59,7 @@ class StoredModel:
 
     def read(self, targets: Mapping[str, Tensor]) -> None:
         """Fill the targets with the stored tensors of the same names."""
-        self.checkpoint.read("model", targets)
+        read_tensors(self.checkpoint.path / "model", targets)
 
     def construct(self, model_config: ModelConfig, given: ModelArgument = None) -> nn.Module:
         """Return a model that has room for the stored weights, with its initial values."""
@@ -79,17 +79,66 @@ class StoredModel:
 
     def build(self, device: torch.device | str = "cpu", allow_changed_model: bool = False) -> Any:
         """Return the `LanguageModel` with its weights, in evaluation mode, unless its code has changed since."""
-        from checkpoint.changed_code import check_code
-        from model.self_check import cache_is_exact
-
         strict = not allow_changed_model
         with torch.random.fork_rng(devices=[]):
             model: Any = self.construct(self.shape)
             if getattr(model, "needs_probe", True):
-                strict = strict and check_code(model, self, "--allow-changed-model")
+                strict = strict and self.check_code(model, "--allow-changed-model")
                 model.cache_is_exact = cache_is_exact(model)
         self.load_into(model.to(device), strict)
         model.tokenizer = self.tokenizer
         model.is_chat = self.is_chat
         model.trained_context = self.trained_context
         return model.eval()
+
+    def check_start(self, model: nn.Module, config: Config, resumes: object, given: ModelArgument) -> bool:
+        """Apply `check_code` to the start of a run. A resume also needs the same parameters and the same loss."""
+        training = config.training
+        is_new_run = not (resumes or training.resume_from)
+        is_deliberate = is_new_run and given is not None and custom_class(model) != self.custom_model
+        if training.allow_changed_model or is_deliberate:
+            return False
+        scratch = self.construct(self.shape, given)  # with the stored settings, which may have another context
+        if scratch is model:
+            scratch = copy.deepcopy(model).cpu()
+        strict = self.check_code(scratch, OVERRIDE)
+        remedy = f"Restore the code, or choose a new run_dir. To go on anyway, set {OVERRIDE}."
+        new = dict(scratch.named_parameters()).keys() - self.tensor_shapes().keys()
+        if resumes and new:
+            raise UserError(f"The model now has a parameter that this run did not have, {min(new)}. {remedy}")
+        if resumes and self.probe.get("logits") and math.isfinite(self.probe["loss"]):
+            loss = probe_loss(scratch, max(map(int, self.probe["logits"])), self.probe["vocab_size"], training)
+            if not math.isclose(loss, self.probe["loss"], rel_tol=5e-5):
+                raise UserError(f"The training loss is no longer the one that this run was trained with. {remedy}")
+        return strict
+
+    def check_code(self, model: nn.Module, override: str) -> bool:
+        """Refuse a model on the CPU whose logits differ from the stored one's. This overwrites its weights.
+
+        Returns `strict` for `load_into`, which is True where there were no logits to compare.
+        """
+        shapes = self.tensor_shapes()
+        wanted = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+        new = {name for name in wanted if shapes.get(name) != wanted[name]}
+        origin = "the code that trained it"
+        if self.custom_model:
+            origin += f", whose {self.custom_model} was not part of model/"
+        if self.probe.get("logits"):
+            length = max(map(int, self.probe["logits"]))  # formats 2 and 3 also stored a shorter one
+            fill_with_noise(model, shapes.keys() - new)
+            logits = probe_logits(model, length, self.probe["vocab_size"])
+            if logits_agree(logits, torch.tensor(self.probe["logits"][str(length)])):
+                return False
+        elif custom_class(model) or self.custom_model or (self.checkpoint and self.checkpoint.version > 1):
+            if custom_class(model) == self.custom_model:
+                return True
+        else:  # an imported model, or format 1
+            origin = "the stock architecture"
+            if computes_stock(self.shape, are_additions_trained=False):
+                check_shapes(self.name, shapes, {name: wanted.get(name, ()) for name in stock_names(self.shape)})
+                return False
+        absent = f" The tensor {min(new)} is absent from the stored model." if new else ""
+        raise UserError(
+            f"{self.name} was made for another model: today's model code differs from {origin}.{absent} Restore that "
+            f"code, or put your change behind a setting that is off by default. To load it anyway, use {override}."
+        )

@@ -15,9 +15,9 @@ from torch import Tensor
 from config import UserError
 
 
-def is_sharded(tensor: Any) -> bool:
-    """Whether FSDP has spread the tensor over the ranks."""
-    return hasattr(tensor, "device_mesh")  # a DTensor, whose module takes a second to import
+def is_sharded(value: Any) -> bool:
+    """Return whether FSDP has spread a tensor or a module over the ranks."""
+    return hasattr(value, "device_mesh") or hasattr(value, "unshard")  # their classes take a second to import
 
 
 def local_part(tensor: Any) -> Tensor:

@@ -2,24 +2,6 @@
 
 from config.data import DataConfig, SourceConfig, TokenizerConfig
 from config.loading import get_config, given_settings, parse_config, read_json
-from config.messages import (
-    RunError,
-    UserError,
-    import_extra,
-    is_main_process,
-    notice,
-    printable,
-    require_list,
-    run_command,
-)
+from config.messages import RunError, UserError, import_extra, notice, printable, require_list, run_command
 from config.model import ModelConfig
-from config.optimizer import OptimizerConfig
-from config.settings import (
-    Config,
-    GenerationConfig,
-    GrpoConfig,
-    LoggingConfig,
-    LoraConfig,
-    RuntimeConfig,
-    TrainingConfig,
-)
+from config.settings import Config, GenerationConfig, LoraConfig, OptimizerConfig, RuntimeConfig, TrainingConfig

@@ -18,7 +18,7 @@ class TokenizerConfig(Section):
 
     file: MayChange[str | None] = None
     """Any `tokenizer.json`, or `hf:owner/name`. If there is no such file yet, the trained tokenizer is saved there."""
-    vocab_size: Annotated[int, Field(ge=267)] = 30_000
+    vocab_size: Annotated[int, Field(ge=267, le=2**22)] = 30_000  # the trainer aborts if it cannot reserve them
     """The largest vocabulary to learn. It includes the 11 special tokens and the 256 bytes."""
     min_frequency: Count = 2
     """A pair of tokens must occur at least this often to be merged."""

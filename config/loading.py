@@ -3,7 +3,7 @@
 import copy
 import difflib
 import json
-import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,16 @@ from config.flat import ALIASES, expand_flat_keys
 from config.messages import UserError
 from config.migration import upgrade_settings
 from config.section import Section
-from config.settings import RUN_LENGTH_KEYS, Config, StageConfig
+from config.settings import FIELDS, RUN_LENGTH_KEYS, SECTIONS, Config, StageConfig
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.json"))}
 PRESETS["openweb"] = Path(__file__).parents[1] / "openweb.config.json"
-MOST_NESTING = 20  # levels of lists and objects
+MOST_NESTING = 20
+TOO_DEEP = f"lists and objects are nested too deeply. The limit is {MOST_NESTING} levels."
+STRICT_JSON = (
+    "This must be JSON, not YAML or TOML: it has no comments and no trailing commas, its quotes are straight and "
+    "double, it spells true, false and null, and it doubles a backslash."
+)
 
 
 def get_config(source: str | Path | Mapping[str, Any] | None = None, overrides: Iterable[str] = ()) -> Config:
@@ -29,18 +34,28 @@ def get_config(source: str | Path | Mapping[str, Any] | None = None, overrides: 
     """
     overrides = list(overrides)
     if isinstance(source, Mapping):
-        name = "settings"
-        settings = expand_flat_keys(copy.deepcopy(dict(source)), name)
+        settings = expand_flat_keys(copy.deepcopy(dict(source)), "settings")
     else:
-        name = str(source or "openweb.config.json")
-        settings = expand_flat_keys(read_json(_find_settings(name)), name)
-        settings.setdefault("run_dir", "runs/" + Path(name).stem.removesuffix(".config"))
-        _pin_origin(settings.get("data"))
+        settings = _read_settings(str(source or "openweb.config.json"))
     if source is None:
         _drop_what_a_base_replaces(settings, overrides)
     for override in overrides:
         _apply_override(settings, override)
-    return parse_config(settings, name if source else "settings")
+    return parse_config(settings, str(source) if isinstance(source, str | Path) else "settings")
+
+
+def _read_settings(name: str) -> dict[str, Any]:
+    path = Path(name).expanduser()
+    preset = "openweb" if name == "openweb.config.json" else name
+    if not path.is_file() and preset not in PRESETS:
+        raise UserError(f"{name} is neither a settings file nor a preset. The presets are: {', '.join(PRESETS)}.")
+    settings = expand_flat_keys(read_json(path if path.is_file() else PRESETS[preset]), name)
+    settings.setdefault("run_dir", "runs/" + path.stem.removesuffix(".config"))
+    data = settings.get("data")
+    if isinstance(data, dict) and isinstance(data.get("origin"), dict):  # so that a mistyped override downloads nothing
+        paths = [path for path in (data.get("train"), data.get("validation")) if isinstance(path, str)]
+        data["origin"].setdefault("file_names", [Path(path).name for path in paths] or None)
+    return settings
 
 
 def _drop_what_a_base_replaces(reference: dict[str, Any], overrides: list[str]) -> None:
@@ -55,41 +70,21 @@ def _drop_what_a_base_replaces(reference: dict[str, Any], overrides: list[str]) 
             reference.pop(section, None)
 
 
-def _pin_origin(data: Any) -> None:
-    """Limit downloads to the settings file's own file names, so that a mistyped override gets none."""
-    if isinstance(data, dict) and isinstance(data.get("origin"), dict):
-        paths = [path for path in (data.get("train"), data.get("validation")) if isinstance(path, str)]
-        data["origin"].setdefault("file_names", [Path(path).name for path in paths] or None)
-
-
-def _find_settings(source: str) -> Path:
-    path = Path(source).expanduser()
-    if path.is_file():
-        return path
-    name = "openweb" if source == "openweb.config.json" else source
-    if name in PRESETS:
-        return PRESETS[name]
-    raise UserError(f"{source} is neither a settings file nor a preset. The presets are: {', '.join(PRESETS)}.")
-
-
 def read_json(path: Path) -> dict[str, Any]:
     """Read a file that holds one JSON object, in UTF-8 or UTF-16, with or without a BOM."""
 
     def refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        result: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in result:
+        for key, count in Counter(key for key, _ in pairs).items():
+            if count > 1:
                 raise UserError(f"{path}: the key {key!r} occurs twice in one object. Keep one.")
-            result[key] = value
-        return result
+        return dict(pairs)
 
     try:
         content = json.loads(path.read_bytes(), object_pairs_hook=refuse_repeats)
     except json.JSONDecodeError as error:
-        problem = _json_problem(path, error)
-        raise UserError(f"{path}, line {error.lineno}, column {error.colno}: {problem}") from None
+        raise UserError(f"{path}, line {error.lineno}, column {error.colno}: {error.msg}. {STRICT_JSON}") from None
     except RecursionError:
-        raise _too_deep(path) from None
+        raise UserError(f"{path}: {TOO_DEEP}") from None
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
@@ -97,25 +92,6 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold one JSON object, not a {type(content).__name__}.")
     return content
-
-
-def _json_problem(path: Path, error: json.JSONDecodeError) -> str:
-    """Name the cause, for the ways in which people most often write something that is not quite JSON."""
-    before = error.doc[: error.pos].rstrip()
-    after = error.doc[error.pos :]
-    if path.suffix.lower() in (".yaml", ".yml", ".toml") or (not before and re.match(r"[\w-]+\s*[:=]|---", after)):
-        return "this looks like YAML or TOML, and settings are JSON. Convert it; docs/settings.md has the keys."
-    if after.startswith(("//", "/*", "#")):
-        return "JSON has no comments. Remove this one."
-    if re.match(r",\s*[]}]", after) or (before.endswith(",") and after.startswith(("]", "}"))):
-        return "JSON allows no trailing comma. Remove the comma before the closing bracket."
-    if after.startswith(("'", "\u201c", "\u201d")):
-        return 'JSON needs straight double quotes (") around keys and strings.'
-    if after.startswith(("True", "False", "None")):
-        return "JSON spells these values true, false and null."
-    if error.msg.startswith("Invalid \\"):
-        return "a backslash in JSON must be doubled. Paths may also use forward slashes."
-    return f"broken JSON: {error.msg}."
 
 
 def _apply_override(settings: dict[str, Any], override: str) -> None:
@@ -128,14 +104,15 @@ def _apply_override(settings: dict[str, Any], override: str) -> None:
     except json.JSONDecodeError:
         value = text
     except RecursionError:
-        raise _too_deep(path) from None
-    *parents, key = ALIASES.get(path, path).split(".")
+        raise UserError(f"{path}: {TOO_DEEP}") from None
+    path = ALIASES.get(path, path)
+    *parents, key = path.split(".")
     changes = {key: value}
-    if isinstance(value, dict) and path in (*sections(), "data.origin"):
+    if isinstance(value, dict) and path in (*SECTIONS, "data.origin"):
         parents.append(key)
         changes = value
-    elif isinstance(value, int | float) and _takes_only_text(parents, key):  # such as run_dir=2024
-        changes = {key: text}
+    elif isinstance(value, int | float) and path in FIELDS and FIELDS[path].annotation in (str, str | None):
+        changes = {key: text}  # such as run_dir=2024
     for section in parents:
         if settings.get(section) is None:
             settings[section] = {}
@@ -148,16 +125,10 @@ def _apply_override(settings: dict[str, Any], override: str) -> None:
     settings.update(changes)
 
 
-def _takes_only_text(parents: list[str], key: str) -> bool:
-    section = sections().get(".".join(parents)) if parents else Config
-    field = section.model_fields.get(key) if section else None
-    return field is not None and field.annotation in (str, str | None)
-
-
 def parse_config(settings: dict[str, Any], source: str, version: int | None = None) -> Config:
     """Validate settings, which `source` names in error messages. Those of a checkpoint have a format `version`."""
     if _is_deeper_than(MOST_NESTING, settings):
-        raise _too_deep(source)
+        raise UserError(f"{source}: {TOO_DEEP}")
     try:
         return Config.model_validate(upgrade_settings({"data": {}, **settings}, version))
     except ValidationError as error:
@@ -169,10 +140,6 @@ def _is_deeper_than(levels: int, value: Any) -> bool:
     if isinstance(value, dict):
         value = list(value.values())
     return isinstance(value, list) and (levels == 0 or any(_is_deeper_than(levels - 1, each) for each in value))
-
-
-def _too_deep(source: object) -> UserError:
-    return UserError(f"{source}: lists and objects are nested too deeply. The limit is {MOST_NESTING} levels.")
 
 
 def given_settings(config: Config) -> dict[str, Any]:
@@ -198,23 +165,14 @@ def _describe_problem(problem: Mapping[str, Any]) -> str:
 
 def _nearest_key(location: list[str]) -> str:
     """Find the most similar key of any section, and of equally similar ones the nearest."""
-    parent = ".".join(location[:-1])
+    *parents, key = location
     nested: dict[str, type[Section]] = {"<source>": SourceConfig, "origin": OriginConfig, "stages": StageConfig}
     for name, section in nested.items():
-        if name in location[:-1]:
-            return difflib.get_close_matches(location[-1], section.model_fields, cutoff=0)[0]
-    keys = [(name, name) for name in Config.model_fields] + list(ALIASES.items())
-    for name, section in sections().items():
-        keys += [(key, f"{name}.{key}") for key in section.model_fields]
+        if name in parents:
+            return difflib.get_close_matches(key, section.model_fields, cutoff=0)[0]
 
-    def closeness(candidate: tuple[str, str]) -> float:
-        similarity = difflib.SequenceMatcher(None, location[-1].lower(), candidate[0].lower()).ratio()
-        return similarity + 0.15 * (candidate[1].rpartition(".")[0] == parent)
+    def closeness(name: str) -> float:
+        *sections, other = name.split(".")
+        return difflib.SequenceMatcher(None, key.lower(), other.lower()).ratio() + 0.15 * (sections == parents)
 
-    return max(keys, key=closeness)[1]
-
-
-def sections() -> dict[str, type[Section]]:
-    """Return each section's class, by its name in a settings file."""
-    classes = {section.__name__.removesuffix("Config").lower(): section for section in Section.__subclasses__()}
-    return {name: classes[name] for name in Config.model_fields if name in classes}
+    return max([*FIELDS, *ALIASES], key=closeness)

@@ -43,20 +43,15 @@ def markdown_table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
 
 
-def is_main_process() -> bool:
-    """Whether this is the first rank under torchrun, or the only process."""
-    return os.environ.get("RANK", "0") == "0"
-
-
 def notice(message: str) -> None:
     """Print to standard error, above any progress bar, from one rank only."""
-    if is_main_process():
+    if _is_first_rank():
         write_line(message, sys.stderr)
 
 
 def progress_bar(name: str, total: int, unit: str) -> tqdm:
     """A bar that leaves no trace. It is drawn only with a name, on a terminal, and by the first rank."""
-    is_shown = name and sys.stderr.isatty() and is_main_process()
+    is_shown = name and sys.stderr.isatty() and _is_first_rank()
     return tqdm(desc=name, total=total, unit=f" {unit}", leave=False, disable=not is_shown)
 
 
@@ -99,3 +94,7 @@ def run_command(main: Callable[[], object]) -> None:
     except KeyboardInterrupt:
         write_line("Interrupted.", sys.stderr)
         sys.exit(130)
+
+
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"

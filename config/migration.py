@@ -1,33 +1,26 @@
 """Settings that an earlier release wrote, as today's. Settings files, overrides and checkpoints all come through here.
 
 When a setting is removed, list it in `REMOVED`. When a new default would change how stored runs train, give them their
-old behaviour in `_keep_old_behaviour`.
+old behaviour in `upgrade_settings`.
 """
 
 from typing import Any
 
-REMOVED = ("data.shift_epochs",)
+REMOVED = [("data", "shift_epochs")]
 
 
 def upgrade_settings(settings: dict[str, Any], version: int | None = None) -> dict[str, Any]:
     """Change the settings in place, and return them. A checkpoint has a format `version`, and a user's file none."""
-    for name in REMOVED:
-        section, key = name.split(".")
+    for section, key in REMOVED:
         if isinstance(settings.get(section), dict):
             settings[section].pop(key, None)
-    if version is not None:
-        _keep_old_behaviour(settings, version)
-    return settings
-
-
-def _keep_old_behaviour(settings: dict[str, Any], version: int) -> None:
-    if version < 2:
+    if version == 1:
         settings["optimizer"]["muon_update"] = "original"
-    if version < 4:
+    if version is not None and version < 4:
         settings["training"].update(stages=[], softmax_sample=0)
-        settings["data"]["ignore_unused_text"] = True
-        settings["data"]["workers"] = min(settings["data"]["workers"], 64)
-    upgrade_model_settings(settings["model"], version)
+        settings["data"].update(ignore_unused_text=True, workers=min(settings["data"]["workers"], 64))
+        upgrade_model_settings(settings["model"], version)
+    return settings
 
 
 def upgrade_model_settings(model: dict[str, Any], version: int) -> dict[str, Any]:

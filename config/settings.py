@@ -1,19 +1,17 @@
 """The settings of a run, with their types, defaults and meanings. docs/settings.md is generated from them."""
 
-import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from config.data import DataConfig, TokenizerConfig
 from config.model import ModelConfig
-from config.optimizer import OptimizerConfig
 from config.section import BelowOne, Count, Fraction, MayChange, Natural, NonNegative, Positive, Section
 
 LoraTarget = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 RUN_LENGTH_KEYS = ("max_steps", "max_tokens", "num_epochs", "tokens_per_parameter", "max_minutes")
-MOST_VOCABULARY = 2**22  # the tokenizer's trainer reserves room for every entry, and aborts if it cannot
+Schedule = Literal["constant", "step", "cosine", "wsd"]
 
 
 class StageConfig(Section):
@@ -106,6 +104,47 @@ class TrainingConfig(Section):
         if starts != sorted(set(starts)):
             raise ValueError(f"stages must start one after another, but they start at {starts}.")
         return self
+
+
+class OptimizerConfig(Section):
+    """The optimizer and its schedules. Unset values follow [a rule](recipe.md#the-default-learning-rates)."""
+
+    name: str = "muon"
+    """`muon` uses Muon for the blocks' matrices and AdamW for the rest. `adamw` uses AdamW for everything."""
+    lr: Positive | None = None
+    """The peak learning rate. Under `muon` it is Muon's, which is about ten times a typical AdamW learning rate."""
+    embedding_multiple: Positive | None = None
+    """Under `muon`, the embeddings' learning rate as a multiple of `lr`."""
+    head_multiple: Positive | None = None
+    """Under `muon`, the learning rate of the output head, or of a tied table, as a multiple of `lr`."""
+    norm_multiple: Positive | None = None
+    """Under `muon`, the learning rate of norms, other vectors and scalars, as a multiple of `lr`."""
+    momentum: BelowOne | None = None
+    """Muon's momentum."""
+    muon_update: Literal["refined", "original"] | None = None
+    """`refined`, the default, has [four changes](recipe.md#the-update) to the `original` Muon."""
+    betas: tuple[BelowOne, BelowOne] | None = None
+    """AdamW's betas."""
+    weight_decay: NonNegative | None = None
+    """The peak decoupled weight decay. `muon` applies it to the blocks' matrices, and `adamw` to all matrices."""
+    table_decay_multiple: NonNegative = 0.0
+    """Under `muon`, how fast the embeddings and the head decay, as a multiple of the blocks' `lr * weight_decay`."""
+    max_grad_norm: Positive | None = 1.0
+    """The gradient is clipped to this norm. `null` turns clipping off."""
+    schedule: Schedule = "wsd"
+    """The learning-rate schedule after the warm-up. `wsd` is warmup-stable-decay."""
+    weight_decay_schedule: Schedule = "constant"
+    """The weight decay's schedule. It has no warm-up."""
+    warmup_steps: Natural | None = None
+    """The number of steps of linear learning-rate warm-up."""
+    decay_share: Annotated[float, Field(gt=0, le=1)] = 0.6
+    """For `wsd`, the last fraction of the run, over which the value falls linearly."""
+    final_share: Fraction = 0.05
+    """For `wsd` and `cosine`, the final value as a fraction of the peak."""
+    drop_at: list[Fraction] = [0.8, 0.9]
+    """For `step`, the fractions of the run at which the value drops."""
+    drop_factor: Fraction = 0.316
+    """For `step`, the factor that each drop multiplies the value by."""
 
 
 class LoraConfig(Section):
@@ -231,11 +270,6 @@ class Config(Section):
         """Whether every weight needs a gradient and the optimizer's state."""
         return self.lora is None
 
-    @property
-    def kind_of_training(self) -> object:
-        """What a branch must share with its parent for the optimizer's state to fit."""
-        return self.optimizer.name, self.lora, self.grpo is None
-
     def must_match_on_resume(self) -> dict[str, Any]:
         """With `grpo`, where a reply ends is part of the recipe too."""
         limits = self.generation.model_dump(include={"max_new_tokens", "stop"}) if self.grpo else {}
@@ -248,26 +282,21 @@ class Config(Section):
             return "adamw"
         return self.optimizer.name
 
-    @property
-    def fixed_steps(self) -> int | None:
-        """The length of the run in steps, if the settings alone fix it."""
-        if self.training.max_tokens:
-            return math.ceil(self.training.max_tokens / self.batch_tokens)
-        return self.training.max_steps
-
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         if not self.run_dir.strip():
             raise ValueError("run_dir is empty, perhaps because a shell variable is not set. Name a folder.")
-        if self.tokenizer.vocab_size > MOST_VOCABULARY:
+        if self.from_scratch and self.model.size is None:  # a base model or a size may still fill in keys
+            self.model.check_shape()
+        if self.from_scratch and (self.lora or self.grpo):
             raise ValueError(
-                f"tokenizer.vocab_size is {self.tokenizer.vocab_size:,}, and the most is {MOST_VOCABULARY:,}."
+                f"{'lora' if self.lora else 'grpo'} needs a trained model. Name one in training.init_from."
             )
-        if self.from_scratch:
-            if self.model.size is None:  # which may still fill in keys
-                self.model.check_shape()
-            if self.lora:
-                raise ValueError("lora adapts a trained model. Name one in training.init_from.")
-            if self.grpo:
-                raise ValueError("grpo improves a model that can already answer. Name one in training.init_from.")
         return self
+
+
+# Each section's class by its name in a settings file, and each setting's field by its dotted name.
+_CLASSES = {section.__name__.removesuffix("Config").lower(): section for section in Section.__subclasses__()}
+SECTIONS = {name: _CLASSES[name] for name in Config.model_fields if name in _CLASSES}
+FIELDS = {f"{name}.{key}": field for name, each in SECTIONS.items() for key, field in each.model_fields.items()}
+FIELDS |= Config.model_fields

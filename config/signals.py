@@ -32,12 +32,7 @@ class StopSignals:
     """Notes that a stop signal has come. A second Ctrl-C leaves at once."""
 
     def __init__(self) -> None:
-        self._numbers: set[int] = set()
-
-    @property
-    def heard(self) -> bool:
-        """Whether a stop signal has come."""
-        return bool(self._numbers)
+        self.heard: set[int] = set()  # the numbers of those that have come
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -51,9 +46,9 @@ class StopSignals:
                 signal.signal(number, handler)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT and number in self._numbers:
+        if number == signal.SIGINT and number in self.heard:
             os._exit(130)  # safe, since a checkpoint exists either whole or not at all
-        self._numbers.add(number)
+        self.heard.add(number)
         _say("Finishing this step and saving. A second Ctrl-C leaves at once.")
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from model import IGNORED
+from model.precision import to_device
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,8 @@ class Batch:
 
     def to(self, device: torch.device) -> "Batch":
         """Return a copy on `device`."""
-
-        def move(tensor: Tensor) -> Tensor:
-            # From pinned memory, the copy runs while the host goes on.
-            return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
-
-        return Batch(move(self.tokens), move(self.targets), None if self.positions is None else move(self.positions))
+        positions = None if self.positions is None else to_device(self.positions, device)
+        return Batch(to_device(self.tokens, device), to_device(self.targets, device), positions)
 
     def rows(self, start: int, count: int, padded_to: int) -> "Batch":
         """Return `count` rows from `start` on, padded with ignored ones so that all micro-batches have one shape."""

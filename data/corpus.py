@@ -18,6 +18,7 @@ import numpy as np
 from config import UserError
 from data.records import BadRecord, Document, RecordFormat, repair
 from data.sources import Location, Source
+from tokenizer.bpe import grouped
 
 # A cursor counts sections and shards, so other sizes would move a stored run's place.
 SHARD_BYTES = 12_000_000
@@ -198,17 +199,7 @@ class Corpus:
 
     def groups(self, documents: Iterable[Document]) -> Iterator[list[Document]]:
         """Yield the documents in lists of about `GROUP_LENGTH` characters."""
-        group = []
-        length = 0
-        for document in documents:
-            group.append(document)
-            length += self.format.length(document) + DOCUMENT_OVERHEAD
-            if length >= GROUP_LENGTH:
-                yield group
-                group = []
-                length = 0
-        if group:
-            yield group
+        return grouped(documents, GROUP_LENGTH, lambda document: self.format.length(document) + DOCUMENT_OVERHEAD)
 
     @cached_property
     def sample(self) -> tuple[Shard, float]:

@@ -2,5 +2,3 @@
 
 from evaluation.command import compare_models, evaluate_model
 from evaluation.likelihood import score
-
-__all__ = ["compare_models", "evaluate_model", "score"]

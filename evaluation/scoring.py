@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from checkpoint import is_sharded
 from config import GenerationConfig
 from evaluation.answers import Gsm8kQuestion, encode_question, grade, reply_metrics
 from evaluation.core import Core
@@ -100,7 +101,7 @@ class Scorer:
 @contextmanager
 def in_lockstep(model: LanguageModel, world: World) -> Iterator[None]:
     """Under FSDP, every call of `decode` needs all ranks. So one that has finished goes on calling until all have."""
-    if not any(hasattr(module, "unshard") for module in model.modules()):
+    if not any(map(is_sharded, model.modules())):
         yield
         return
     decode = model.decode

@@ -19,12 +19,11 @@ from tokenizer import Tokenizer
 def plan_data(config: Config) -> Plan:
     """Download what is missing, open the data, and find or train the tokenizer, as a run would."""
     folder = RunFolder(config.run_dir)
-    folder.claim(config.tokenizer.file)
     if config.training.epochs and not config.model.size and not folder.checkpoint_paths():
         config = config.model_copy(deep=True)
         config.training.num_epochs = None
         config.training.max_steps = 1  # the report needs no length
-    with folder.lock():
+    with folder.starting(config.tokenizer.file):
         return make_plan(config, World())
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import product
 
 from config import Config, RunError, UserError, get_config, notice
-from config.loading import sections
+from config.settings import FIELDS
 from experiments.arms import Arm, Variant, baseline_of, key_of, parse_arm, parse_variants
 from experiments.jobs import share_machine
 from experiments.multiplier import lengths_around
@@ -15,7 +15,6 @@ from experiments.runs import Runner
 from experiments.verdict import Outcome
 
 TUNING_OFFSET = 1000  # from the seeds that judge to those that choose
-SETTINGS = {*Config.model_fields, *(f"{name}.{key}" for name, each in sections().items() for key in each.model_fields)}
 
 
 def sweep(
@@ -75,7 +74,7 @@ def _check(runner: Runner, arms: Sequence[Arm], choices: Sequence[Variant], verd
         try:
             config = get_config(runner.base, arm.overrides + choice)
         except UserError:
-            if all(key in SETTINGS for key in keys):
+            if all(key in FIELDS for key in keys):
                 continue  # a value that does not fit fails only its own arm
             raise
         if verdict and (config.training.max_minutes or config.training.resume_from or config.grpo):

@@ -1,10 +1,8 @@
 """A conversation with a model, rendered by the template that it was trained with."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from itertools import islice
+from collections.abc import Callable, Iterator
 
-from config import Config, GenerationConfig, UserError
+from config import GenerationConfig, UserError
 from generation.continuation import Continuation, Prompt
 from generation.replies import require_settings
 from model import LanguageModel
@@ -73,24 +71,3 @@ class Chat:
             raise UserError(f"With the {message.role}'s turn, the chat has {len(ids):,} tokens. {seq_len:,} fit.")
         self.messages = messages
         return ids
-
-
-def training_samples(
-    model: LanguageModel, tokenizer: Tokenizer, config: Config, conversations: Iterable[Sequence[Message]]
-) -> list[tuple[str, str]]:
-    """Return a chat run's sample prompts with their replies. Without any, it asks the first of `conversations`."""
-    questions = [prompt for prompt in config.logging.sample_prompts if prompt]
-    if config.logging.sample_prompts == [""]:  # the default, which a chat cannot answer
-        for turns in islice(conversations, 2):
-            questions += [turn.content for turn in turns if turn.role == "user"][:1]
-    settings = config.generation
-    if settings.seed is None:  # so that only the model differs between two validations
-        settings = settings.model_copy(update={"seed": config.seed})
-    samples = []
-    for question in questions:
-        ids = tokenizer.encode(question)
-        is_too_long = len(ids) > 3 * model.config.seq_len // 4
-        asked = tokenizer.decode(ids[-model.config.seq_len // 2 :]) if is_too_long else question  # as in training
-        with suppress(UserError):  # the template alone fills the context
-            samples.append((question, "\n" + Chat(model, tokenizer, settings).reply(asked)))
-    return samples

@@ -5,13 +5,14 @@ from torch import Tensor, nn
 
 from checkpoint import Checkpoint
 from checkpoint.stored_model import StoredModel
+from checkpoint.tensors import read_tensors
 
 
 def read_adapters(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """Return the tensors of a checkpoint's adapters, all in fp32."""
     adapters = {name: torch.empty(shape) for name, shape in checkpoint.shapes("model").items() if ".lora_" in name}
     if adapters:
-        checkpoint.read("model", adapters)
+        read_tensors(checkpoint.path / "model", adapters)
     return adapters
 
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from checkpoint import Checkpoint, find_checkpoint
-from checkpoint.changed_code import stock_names
+from checkpoint.stock import stock_names
 from checkpoint.stored_model import StoredModel
 from config import GenerationConfig, ModelConfig, UserError, read_json
 from config.migration import upgrade_model_settings

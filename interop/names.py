@@ -1,8 +1,10 @@
 """How our decoder maps to the stock Qwen3 and Llama of transformers."""
 
-from torch import Tensor, nn
+from typing import Any
 
-from checkpoint.changed_code import TOLERANCE, difference_from_stock, stock_names
+from torch import Tensor
+
+from checkpoint.stock import computes_stock, stock_names
 from model import GPT
 from model.interface import training_only_names
 
@@ -36,12 +38,11 @@ def transformers_name(name: str) -> str:
     return "model." + ".".join(MODULES.get(part, part) for part in name.split("."))
 
 
-def is_stock(model: nn.Module) -> bool:
+def is_stock(model: Any) -> bool:
     """Return whether a model is exactly a Qwen3 or a Llama, apart from what only its training uses."""
     used = model.state_dict().keys() - training_only_names(model)
-    if not isinstance(model, GPT) or used != stock_names(model.config):
-        return False
-    return difference_from_stock(model.config, are_additions_trained=True) <= TOLERANCE
+    has_stock_tensors = isinstance(model, GPT) and used == stock_names(model.config)
+    return has_stock_tensors and computes_stock(model.config, are_additions_trained=True)
 
 
 def stock_weights(model: GPT) -> dict[str, Tensor]:

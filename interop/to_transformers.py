@@ -12,8 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from checkpoint import FORMAT_VERSION
-from checkpoint.changed_code import TOLERANCE, relative_difference
-from checkpoint.probe import probe_tokens, record_probe
+from checkpoint.probe import logits_agree, probe_tokens, record_probe
 from checkpoint.stored_model import StoredModel
 from config import ModelConfig, TrainingConfig, UserError, notice
 from interop.model_card import write_model_card
@@ -182,7 +181,6 @@ def _check_in_transformers(model: Any, folder: Path, has_source: bool) -> None:
             logits = theirs(tokens).logits
     except Exception as error:  # a fork's source may fail in any way
         raise UserError(f"Nothing was exported, because transformers cannot run the result: {error!r}") from error
-    difference = relative_difference(logits, model(tokens))
-    if difference > TOLERANCE:
-        raise UserError(f"Nothing was exported: in transformers the logits differ from ours by {difference:.1%}.")
+    if not logits_agree(logits, model(tokens)):
+        raise UserError("Nothing was exported: in transformers the logits differ from ours.")
     notice("Checked: transformers gives our logits for this export.")

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
-from checkpoint.stored_model import ModelArgument
 from config import ModelConfig, UserError, import_extra, read_json
 from interop.adapters import AdaptedModel
 from model import LanguageModel
+from model.variants import ModelArgument
 
 ARCHITECTURE_FILE = "transformers.json"  # in a checkpoint
 ATTENTION_CACHES = {"DynamicLayer", "DynamicSlidingWindowLayer"}

@@ -74,21 +74,12 @@ def with_reward(settings: dict[str, Any], reward: object) -> dict[str, Any]:
 
 
 def prepare_settings(config: Config) -> Config:
-    """Refuse or adapt the settings that do not go with the run's method."""
-    if config.grpo:
-        from finetuning.grpo.method import prepare_settings
+    """Give LoRA and GRPO their own defaults, and refuse the settings that do not go with them."""
+    if config.lora or config.grpo:
+        from finetuning.recipe import prepare_settings
 
         return prepare_settings(config)
     return config
-
-
-def optimizer_defaults(config: Config) -> dict[str, Any]:
-    """Return the `optimizer` settings that an add-on puts in place of the recipe's."""
-    if config.lora or config.grpo:
-        from finetuning.recipe import optimizer_defaults
-
-        return optimizer_defaults(config)
-    return {}
 
 
 def check_exports(config: Config, model: nn.Module, tokenizer: Tokenizer | None) -> None:

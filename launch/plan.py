@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from checkpoint import Checkpoint, Description, Length
-from checkpoint.stored_model import ModelArgument
 from config import Config, UserError
 from data import Cursor, Splits
 from launch import addons
@@ -26,8 +25,8 @@ from launch.vocabulary import find_tokenizer
 from launch.world import World
 from model import GPT, LanguageModel, Precision
 from model.costs import Costs, count_costs
-from model.objective import can_sample
-from model.variants import count_size
+from model.self_check import can_sample
+from model.variants import ModelArgument, count_size
 from tokenizer import Tokenizer
 
 USUAL_CONTEXT = 2048  # the most that a run takes unasked for chat rows, or from someone else's model

@@ -5,7 +5,6 @@ from typing import Any
 
 from config import Config
 from config.settings import StageConfig
-from launch import addons
 
 # The run at which the learning rates were tuned. The exponents carry them from there to published large runs.
 TUNED_WIDTH = 128
@@ -25,19 +24,18 @@ def with_shortcuts(config: Config, vocab_size: int, is_gpt: bool, may_sample: bo
     if is_pretraining and seq_len >= 256 and seq_len % 4 == 0:
         stages = [StageConfig(start=0, seq_len=seq_len // 4), StageConfig(start=0.4)]
     sample = vocab_size // 2 if is_pretraining and may_sample and vocab_size >= LEAST_SAMPLED_VOCABULARY else 0
-    return _filled_in(config, {"training.stages": stages, "training.softmax_sample": sample})
+    return filled_in(config, {"training.stages": stages, "training.softmax_sample": sample})
 
 
 def with_recipe(config: Config, steps: int, epochs: float) -> Config:
     """Fill in the settings that follow from the length of a run, which reads its data `epochs` times."""
     optimizer = _muon_defaults(config, steps) if config.optimizer_name == "muon" else _adamw_defaults(config, steps)
-    optimizer |= addons.optimizer_defaults(config)
     values = {f"optimizer.{key}": value for key, value in optimizer.items()}
     if config.model.size == "auto" and epochs > FRESH_EPOCHS and config.from_scratch:
         values |= _regularisation(config, steps, epochs, config.optimizer.lr or optimizer["lr"])
     interval = max(5, math.ceil(steps / 8))  # so that even a short run draws a curve
     values["training.validate_every"] = min(config.training.validate_every, interval)
-    return _filled_in(config, values)
+    return filled_in(config, values)
 
 
 def most_tokens(config: Config, epoch_tokens: int | None) -> float:
@@ -48,7 +46,8 @@ def most_tokens(config: Config, epoch_tokens: int | None) -> float:
     return math.inf
 
 
-def _filled_in(config: Config, values: dict[str, Any]) -> Config:
+def filled_in(config: Config, values: dict[str, Any]) -> Config:
+    """Return a copy in which each of these settings has its value, unless it was set."""
     config = config.model_copy(deep=True)
     for name, value in values.items():
         section_name, key = name.split(".")

@@ -14,13 +14,14 @@ from typing import Any
 from torch import nn
 
 from checkpoint import Checkpoint, Description, RunFolder, find_checkpoint
-from checkpoint.stored_model import ModelArgument, StoredModel, construct_model
+from checkpoint.stored_model import StoredModel
 from config import Config, ModelConfig, UserError, given_settings, parse_config
 from config.settings import RUN_LENGTH_KEYS
 from data import without_unused_origin
 from launch import addons
 from launch.vocabulary import is_same_tokenizer, names_a_tokenizer
 from launch.world import World
+from model.variants import ModelArgument, construct_model
 from tokenizer import Tokenizer
 
 NOT_IN_WEIGHTS = ("seq_len", "dropout")  # the model settings on which no weight depends
@@ -130,7 +131,8 @@ def _branch_settings(config: Config, parent: Description) -> Config:
     if config.data.train != parent.config.data.train:
         keys = [key for key in keys if not key.startswith("data.")]
     config = _inherit(config, parent.config.model_dump(), tuple(keys))
-    if config.kind_of_training != parent.config.kind_of_training:
+    stored = parent.config
+    if (config.optimizer.name, config.lora, not config.grpo) != (stored.optimizer.name, stored.lora, not stored.grpo):
         raise UserError(
             f"optimizer.name, lora and whether there is a grpo section must be as in {config.training.resume_from}. "
             "To change them, use training.init_from."

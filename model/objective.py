@@ -1,6 +1,5 @@
 """The training loss. It is plain torch, and autograd differentiates whatever you write in `loss_terms`."""
 
-import copy
 from functools import partial
 
 import torch
@@ -125,28 +124,3 @@ class Objective(nn.Module):
 
     def _chunk_size(self, hidden: Tensor) -> int:
         return chunk_tokens(hidden.device, getattr(self.model, "vocab_size", hidden.size(-1)), self.is_compiled)
-
-
-@torch.no_grad()
-def can_sample(model: nn.Module, settings: TrainingConfig) -> bool:
-    """Whether the head is a plain product and its loss the plain cross-entropy, as the sampled softmax assumes.
-
-    Both are tried on noise, so an edit of `project` or `loss_terms` shows. The model may be on the meta device.
-    """
-    if not isinstance(model, GPT):
-        return False
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        tensors = [*model.parameters(), *model.buffers()]
-        noise = {id(each): torch.randn(each.shape[-1:]).to(each.dtype).expand(each.shape) for each in tensors}
-        noisy = copy.deepcopy(model, noise)  # with noise for its weights, and only one row of each in memory
-        hidden = 20 * torch.randn(8, model.head_weight.size(1), dtype=model.head_weight.dtype)
-        logits = 5 * torch.randn(8, model.vocab_size)
-    product = F.linear(hidden, noisy.head_weight[: model.vocab_size])
-    targets = torch.cat((logits[:4].argmax(dim=1), logits[4:].argmin(dim=1)))
-    terms = loss_terms(logits, targets, settings)
-    is_plain = torch.allclose(terms["loss"], F.cross_entropy(logits, targets, reduction="none"), atol=1e-4)
-    try:
-        return len(terms) == 1 and is_plain and torch.allclose(noisy.project(hidden), product, rtol=1e-4, atol=1e-2)
-    except RuntimeError:  # this `project` takes hidden states of another width
-        return False

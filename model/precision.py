@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from config import RuntimeConfig, UserError
 
@@ -91,3 +92,8 @@ def choose_precision(config: RuntimeConfig, local_rank: int = 0) -> Precision:
     if config.precision == "auto":
         return Precision(device, "bf16" if has_bf16_units(device) else "fp16")
     return Precision(device, config.precision)
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a tensor from the host. To a GPU it goes through pinned memory, so that the host need not wait."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -20,12 +20,6 @@ class SoftmaxSample(NamedTuple):
     entries: Tensor
     log_weights: Tensor
 
-    def to(self, device: torch.device) -> "SoftmaxSample":
-        """A copy on `device`. From pinned memory, the host does not wait for it."""
-        is_cuda = device.type == "cuda"
-        tensors = [each.pin_memory() if is_cuda else each for each in self]
-        return SoftmaxSample(*(each.to(device, non_blocking=is_cuda) for each in tensors))
-
 
 def draw_sample(targets: Tensor, vocab_size: int, size: int, seed: int, step: int) -> SoftmaxSample:
     """A step's sample of `size` entries, fewer than `vocab_size`, from the targets of all ranks, on the host."""

@@ -134,25 +134,18 @@ def grow(model: LanguageModel, samples: Sequence[Sample], settings: GenerationCo
             samples = [samples[row] for row in rows]
 
 
-def continue_ids(
-    model: LanguageModel, prompts: Sequence[Sequence[int]], settings: GenerationConfig, tokenizer: Any = None
-) -> list[list[int]]:
-    """Return the new ids for each prompt. With a tokenizer, they end before its first stop token."""
-    stop_ids = tokenizer.stop_ids if tokenizer else ()
-    samples = [
-        Sample(prompt, settings.max_new_tokens, stop_ids, sample_seed(settings, index))
-        for index, prompt in enumerate(prompts)
-    ]
-    for _ in grow(model, samples, settings, (tokenizer or model).vocab_size):
-        pass
-    return [sample.ids[:-1] if sample.stopped else sample.ids for sample in samples]
-
-
 def continue_prompts(model: LanguageModel, tokenizer: Any, prompts: list[str], settings: GenerationConfig) -> list[str]:
     """Return the text that follows each prompt, up to an end token or a stop string."""
     encoded = [tokenizer.encode_prompt(prompt) for prompt in prompts]
+    seeds = [sample_seed(settings, index) for index in range(len(prompts))]
+    samples = [
+        Sample(ids, settings.max_new_tokens, tokenizer.stop_ids, seed) for ids, seed in zip(encoded, seeds, strict=True)
+    ]
+    for _ in grow(model, samples, settings, tokenizer.vocab_size):
+        pass
     texts = []
-    for prompt, ids in zip(encoded, continue_ids(model, encoded, settings, tokenizer), strict=True):
+    for prompt, sample in zip(encoded, samples, strict=True):
+        ids = sample.ids[:-1] if sample.stopped else sample.ids
         text = tokenizer.decode(prompt + ids)[len(tokenizer.decode(prompt)) :]  # alone, a leading space may be lost
         texts.append(min((text.partition(stop)[0] for stop in settings.stop), key=len, default=text))
     return texts

@@ -16,11 +16,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from config import Config, ModelConfig, UserError
+from config import Config, TrainingConfig, UserError
 from model.costs import copy_with_weights, count_parameters
+from model.gpt import GPT
 from model.interface import LanguageModel, decode, project
+from model.objective import loss_terms
 
-Builder = Callable[[ModelConfig, int], nn.Module]
 SHORT = 13  # tokens
 LONGEST = 4096
 NARROW = {"d_model": 32, "q_head": 2, "kv_head": 1, "head_dim": 16, "d_ff": 64}
@@ -28,7 +29,7 @@ TOLERANCE = 1e-4  # of the logits' spread. A routed layer rounds differently whe
 RANK = 16  # at which large linear layers run
 
 
-def check_model(model: nn.Module, config: Config, build: Builder | None = None) -> str:
+def check_model(model: nn.Module, config: Config, build: Callable[..., Any] | None = None) -> str:
     """Refuse a model that sees what it must not, and set its `cache_is_exact`. Returns a line for the summary.
 
     `build` is the function that constructed the model, if that is not its class.
@@ -41,11 +42,11 @@ def check_model(model: nn.Module, config: Config, build: Builder | None = None) 
     outcome = ""
     with torch.random.fork_rng(devices=[]), torch.enable_grad(), _CheapOps():
         try:
-            copies = _noisy_copies(model, config.model.seq_len, build)
+            copies = _noisy_copies(model, config.model.seq_len, build or type(model))
         except Exception as error:
             return f"none, since the model cannot be copied: {error!r}"
         if isinstance(model, LanguageModel):
-            model.cache_is_exact = _cache_agrees(copies)
+            model.cache_is_exact = cache_is_exact(model, copies)
         for (noisy, length), training in product(copies, (True, False)):
             try:
                 if length <= SHORT or not config.data.isolates_documents:
@@ -60,10 +61,29 @@ def check_model(model: nn.Module, config: Config, build: Builder | None = None) 
     return outcome
 
 
-def cache_is_exact(model: LanguageModel) -> bool:
+@torch.no_grad()
+def cache_is_exact(model: LanguageModel, copies: list[tuple[Any, int]] | None = None) -> bool:
     """Tell whether decoding through the cache, with padding and with rows that move, agrees with a full pass."""
-    with torch.random.fork_rng(devices=[]), _CheapOps(), suppress(Exception):
-        return _cache_agrees(_noisy_copies(model, model.config.seq_len, build=None))
+    with torch.random.fork_rng(devices=[]), _CheapOps(), suppress(Exception):  # an error counts as no
+        copies = copies or _noisy_copies(model, model.config.seq_len, type(model))
+        return _pieces_agree(*copies[0], padding=3) and all(_pieces_agree(*each, padding=0) for each in copies)
+    return False
+
+
+@torch.no_grad()
+def can_sample(model: nn.Module, settings: TrainingConfig) -> bool:
+    """Tell whether the head is a plain product and its loss the plain cross-entropy, as the sampled softmax assumes."""
+    if not isinstance(model, GPT):
+        return False
+    with torch.random.fork_rng(devices=[]), suppress(RuntimeError):  # an edited `project` may take another width
+        noisy = _with_noise(model)
+        hidden = 100 * torch.randn(8, model.head_weight.size(1))  # large, so that a cap on the logits shows
+        product = F.linear(hidden, noisy.head_weight[: model.vocab_size])
+        logits = 5 * torch.randn(8, model.vocab_size)
+        targets = torch.cat((logits[:4].argmax(dim=1), logits[4:].argmin(dim=1)))
+        terms = loss_terms(logits, targets, settings)
+        is_plain = torch.allclose(terms["loss"], F.cross_entropy(logits, targets, reduction="none"), atol=1e-4)
+        return len(terms) == 1 and is_plain and torch.allclose(noisy.project(hidden), product, rtol=1e-4, atol=1e-2)
     return False
 
 
@@ -135,14 +155,6 @@ def _trace(model: nn.Module, tokens: Tensor, positions: Tensor | None) -> list[t
     return trace
 
 
-@torch.no_grad()
-def _cache_agrees(copies: list[tuple[Any, int]]) -> bool:
-    """Tell whether texts that are decoded in pieces get the logits of a full pass. An error counts as no."""
-    with suppress(Exception):
-        return _pieces_agree(*copies[0], padding=3) and all(_pieces_agree(*each, padding=0) for each in copies)
-    return False
-
-
 def _pieces_agree(model: LanguageModel, length: int, padding: int) -> bool:
     """Decode one batch in pieces. Its padding is on the left and has position 0, as in generation."""
     tokens = _random_tokens(model, max(length - padding, 1))
@@ -166,9 +178,8 @@ def _pieces_agree(model: LanguageModel, length: int, padding: int) -> bool:
     return True
 
 
-def _noisy_copies(model: nn.Module, seq_len: int, build: Builder | None) -> list[tuple[Any, int]]:
+def _noisy_copies(model: nn.Module, seq_len: int, build: Callable[..., Any]) -> list[tuple[Any, int]]:
     """Make a copy for a short pass and one for a long pass, each with the length of its pass."""
-    torch.default_generator.manual_seed(0)
     whole = _with_noise(model)
     short = (whole, min(seq_len, SHORT))
     longest = min(seq_len, LONGEST)
@@ -176,7 +187,7 @@ def _noisy_copies(model: nn.Module, seq_len: int, build: Builder | None) -> list
     if affordable < longest and isinstance(model, LanguageModel):
         with suppress(Exception):  # a fork's own settings may not fit so narrow a model
             shape = NARROW | {"n_layers": min(model.config.n_layers, 8)}
-            narrow = (build or type(model))(model.config.model_copy(update=shape), 512)
+            narrow = build(model.config.model_copy(update=shape), 512)
             if set(map(type, narrow.modules())) == set(map(type, model.modules())):
                 narrow = _with_noise(narrow)
                 narrow(_random_tokens(narrow, min(longest, 256)))
@@ -186,6 +197,7 @@ def _noisy_copies(model: nn.Module, seq_len: int, build: Builder | None) -> list
 
 def _with_noise(model: nn.Module) -> Any:
     """Copy a model with noise for its trainable weights. Matrices of one shape are windows on the same memory."""
+    torch.default_generator.manual_seed(0)
     parameters = list(model.parameters())
     noise: dict[torch.Size, Tensor] = {}
     weights = []

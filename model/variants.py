@@ -1,5 +1,6 @@
 """Which class `model.variant` names, and the functions that build it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,6 +8,8 @@ from torch import nn
 
 from config.model import ModelConfig
 from model.gpt import GPT
+
+ModelArgument = nn.Module | Callable[[ModelConfig, int], nn.Module] | None  # what a `Trainer` may be given
 
 
 def build_model(config: ModelConfig, vocab_size: int) -> GPT:
@@ -46,3 +49,8 @@ def build_gpt(
     """A freshly initialised decoder of N blocks. `options` are further `model` settings, such as `qk_norm`."""
     shape = {"seq_len": seq_len, "d_model": d_model, "n_layers": N, "q_head": q_head, "kv_head": kv_head}
     return build_model(ModelConfig.model_validate({**shape, "d_ff": d_ff, "dropout": dropout, **options}), vocab_size)
+
+
+def construct_model(config: ModelConfig, vocab_size: int, given: ModelArgument) -> nn.Module:
+    """Return the model that was given to the `Trainer`, or else ours with its initial values."""
+    return given if isinstance(given, nn.Module) else (given or build_model)(config, vocab_size)

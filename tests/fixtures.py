@@ -16,6 +16,7 @@ from checkpoint import read_metrics
 from config import given_settings
 from interop import load_model
 from model import IGNORED, build_gpt
+from model.sampling import Sample, grow, sample_seed
 
 ROOT = Path(__file__).parents[1]
 SUBJECTS = ["The miller", "A heron", "My aunt", "The old clock", "Nobody"]
@@ -116,3 +117,11 @@ TORCHRUN = ("-m", "torch.distributed.run", "--local-addr", "127.0.0.1")
 TWO_RANKS = (*TORCHRUN, "--standalone", "--nproc-per-node", 2)
 needs_torchrun = pytest.mark.skipif(sys.platform == "win32", reason="torchrun needs libuv, which torch lacks there")
 needs_signals = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no POSIX signals or terminals")
+
+
+def continue_ids(model, prompts, settings, tokenizer=None):
+    """The new ids for each prompt. With a tokenizer, they end before its first stop token."""
+    stops, most = tokenizer.stop_ids if tokenizer else (), settings.max_new_tokens
+    samples = [Sample(prompt, most, stops, sample_seed(settings, index)) for index, prompt in enumerate(prompts)]
+    list(grow(model, samples, settings, (tokenizer or model).vocab_size))
+    return [sample.ids[:-1] if sample.stopped else sample.ids for sample in samples]

@@ -111,6 +111,7 @@ def test_a_forks_model_exports_with_its_source_and_older_runs_still_load(fork, s
 import torch
 from config import GenerationConfig, UserError
 from interop import export_model, load_model
+from fixtures import continue_ids
 from model.sampling import continue_ids
 export_model({str(trained_run)!r}, "gguf", {str(tmp_path / "stock.gguf")!r})
 try:
@@ -151,6 +152,7 @@ from config import GenerationConfig, get_config
 from interop import export_model, load_model
 from model import build_model
 from model.costs import count_costs
+from fixtures import continue_ids
 from model.sampling import continue_ids
 from model.self_check import check_model
 from training import Trainer

@@ -12,9 +12,9 @@ import torch
 from fixtures import ROOT, series
 from forked import run_forked
 
-import config as settings
 from checkpoint import FORMAT_VERSION, find_checkpoint
 from config import get_config
+from config.section import Section
 from data import BadRecord, Batch
 from examples.new_block import ParallelBlock
 from examples.new_optimizer import Signum
@@ -40,8 +40,9 @@ def test_public_names_keep_their_arguments():
 
 
 def test_settings_and_flags_stay():
+    sections = {each.__name__: each for each in Section.__subclasses__()}
     for section, keys in RELEASED["settings"].items():
-        assert set(keys.split()) <= getattr(settings, section).model_fields.keys()
+        assert set(keys.split()) <= sections[section].model_fields.keys()
     assert get_config({"data": {"train": "a", "shift_epochs": False}}, ["data.shift_epochs=true"]).data.train == "a"
     for script, flags in RELEASED["flags"].items():
         assert set(flags.split()) <= set(run_forked(script, "--help")[0].replace("]", " ").replace("[", " ").split())

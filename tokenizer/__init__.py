@@ -2,5 +2,3 @@
 
 from tokenizer.bpe import SPECIAL_TOKENS, Tokenizer
 from tokenizer.learning import adopt_tokenizer, train_tokenizer
-
-__all__ = ["SPECIAL_TOKENS", "Tokenizer", "adopt_tokenizer", "train_tokenizer"]

@@ -5,11 +5,11 @@ import json
 import re
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 from unicodedata import normalize
 
 import numpy as np
@@ -55,9 +55,7 @@ class Tokenizer:
         steps = json.loads(self.backend.pre_tokenizer.__getstate__()) if self.backend.pre_tokenizer else {}
         self.split_steps = steps.get("pretokenizers", [steps])
         # Other kinds put a space before each piece, so their texts must stay whole.
-        self.can_cut = any(
-            step.get("type") == "ByteLevel" and not step["add_prefix_space"] for step in self.split_steps
-        )
+        self.is_byte_level = any(step.get("add_prefix_space") is False for step in self.split_steps)
 
     def new_backend(self) -> tokenizers.Tokenizer:
         """Make a tokenizer of the `tokenizers` library that neither pads, truncates nor adds tokens."""
@@ -65,13 +63,10 @@ class Tokenizer:
         backend.no_padding()
         backend.no_truncation()
         backend.post_processor = None
-        remove_dropout(backend)
         names = self.conventions
         added = {token.content for token in backend.get_added_tokens_decoder().values()}
         # Qwen3's <think>, for one, is an added token that is not marked as special.
-        mark_special(
-            backend, [*added.intersection(SPECIAL_TOKENS), names.bos_token, names.eos_token, *names.stop_tokens]
-        )
+        mark_special(backend, added & {*SPECIAL_TOKENS} | {names.bos_token, names.eos_token, *names.stop_tokens})
         backend.encode_special_tokens = True  # not part of the file, so it is lost by saving and copying
         return backend
 
@@ -84,28 +79,15 @@ class Tokenizer:
 
     def encode_batch(self, texts: Sequence[str]) -> "list[array[int]]":
         """Return the ids of each text. They are arrays, since lists would take ten times the memory."""
-        encoded = [array("i") for _ in texts]
-        for owners, pieces in self._batches(texts):
-            for owner, encoding in zip(owners, self.backend.encode_batch_fast(pieces), strict=True):
-                encoded[owner].fromlist(encoding.ids)
-        return encoded
-
-    def _batches(self, texts: Sequence[str]) -> Iterator[tuple[list[int], list[str]]]:
-        """Yield the pieces to encode at once, each with the index of its text."""
-        owners: list[int] = []
-        pieces: list[str] = []
-        length = 0
+        pieces = []  # each with the index of its text
         for index, text in enumerate(texts):
-            for piece in cut_text(text, PIECE_LENGTH) if self.can_cut else [text]:
-                owners.append(index)
-                pieces.append(piece)
-                length += len(piece)
-                if length >= CALL_LENGTH:
-                    yield owners, pieces
-                    owners = []
-                    pieces = []
-                    length = 0
-        yield owners, pieces
+            pieces += [(index, piece) for piece in (cut_text(text, PIECE_LENGTH) if self.is_byte_level else [text])]
+        encoded = [array("i") for _ in texts]
+        for group in grouped(pieces, CALL_LENGTH, lambda pair: len(pair[1])):
+            encodings = self.backend.encode_batch_fast([piece for _, piece in group])
+            for (index, _), encoding in zip(group, encodings, strict=True):
+                encoded[index].fromlist(encoding.ids)
+        return encoded
 
     def encode_prompt(self, text: str) -> list[int]:
         """Return the ids of a text, after the start token if the model expects one."""
@@ -118,7 +100,7 @@ class Tokenizer:
 
     def count_bytes(self, ids: np.ndarray) -> int:
         """Count the UTF-8 bytes of the text that these ids stand for. Special tokens have none."""
-        if self.can_cut:  # byte-level, so the count is also right where the ids begin or end inside a character
+        if self.is_byte_level:  # then the count is also right where the ids begin or end inside a character
             return int(self._token_bytes[ids].sum())
         return len(self.decode(ids[~np.isin(ids, list(self.special_ids.values()))].tolist()).encode())
 
@@ -165,12 +147,6 @@ class Tokenizer:
         return cls(read_backend(folder / "tokenizer.json").to_str(), conventions)
 
 
-def remove_dropout(backend: tokenizers.Tokenizer) -> None:
-    """Turn off BPE dropout, which gives a text other ids each time."""
-    if getattr(backend.model, "dropout", None):
-        backend.model.dropout = None
-
-
 def mark_special(backend: tokenizers.Tokenizer, tokens: Iterable[str]) -> None:
     """Make these tokens special. Those that already are keep their options, such as stripping the space beside them."""
     special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
@@ -178,8 +154,10 @@ def mark_special(backend: tokenizers.Tokenizer, tokens: Iterable[str]) -> None:
 
 
 def read_backend(path: Path) -> tokenizers.Tokenizer:
-    """Load a `tokenizer.json` as it is."""
+    """Load a `tokenizer.json`, without any BPE dropout, which would give a text other ids each time."""
     content = read_json(path)
+    if isinstance(content.get("model"), dict) and content["model"].get("dropout"):
+        content["model"]["dropout"] = None
     try:
         return tokenizers.Tokenizer.from_str(json.dumps(content))
     except Exception as error:  # the library raises nothing more specific
@@ -195,3 +173,18 @@ def cut_text(text: str, length: int) -> Iterator[str]:
         yield text[start:end]
         start = end
     yield text[start:]
+
+
+def grouped(items: Iterable[Any], length: int, length_of: Callable[[Any], int]) -> Iterator[list[Any]]:
+    """Yield the items in lists, each of which ends as soon as their lengths add up to `length`."""
+    group = []
+    total = 0
+    for item in items:
+        group.append(item)
+        total += length_of(item)
+        if total >= length:
+            yield group
+            group = []
+            total = 0
+    if group:
+        yield group

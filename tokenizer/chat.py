@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple, NoReturn
 
 import jinja2
@@ -49,6 +50,16 @@ class TemplateError(UserError):
     """The chat template refuses a conversation."""
 
 
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+# A template comes from a file, so it runs in Jinja's sandbox, with the functions that transformers offers.
+SANDBOX = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+SANDBOX.globals["raise_exception"] = _refuse
+SANDBOX.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
+
+
 class ChatEncoder:
     """Renders conversations with a tokenizer's chat template, and tokenizes them."""
 
@@ -57,7 +68,12 @@ class ChatEncoder:
         self.tokenizer = tokenizer
         source = tokenizer.conventions.chat_template
         day = datetime.date.fromisoformat(date) if date else datetime.date.today()
-        self.template = _compile_template(source, day)
+        try:
+            self.template = SANDBOX.from_string(re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", source))
+        except jinja2.TemplateSyntaxError as error:
+            raise UserError(f"The chat template is broken at its line {error.lineno}: {error.message}") from None
+        names = tokenizer.conventions
+        self.variables = {"bos_token": names.bos_token, "eos_token": names.eos_token, "strftime_now": day.strftime}
         self.fingerprint = f"{source}{day}" if "strftime_now" in source else source  # all that decides the ids
         # In this copy, a flagged spelling is a token of its own, which `real_ids` maps to the special token.
         self.backend = tokenizer.new_backend()
@@ -131,11 +147,8 @@ class ChatEncoder:
 
     def _render(self, turns: list[dict[str, str]], open_turn: bool = False) -> str:
         """Return the template's output, with each control token flagged."""
-        names = self.tokenizer.conventions
         try:
-            text = self.template.render(
-                messages=turns, add_generation_prompt=open_turn, bos_token=names.bos_token, eos_token=names.eos_token
-            )
+            text = self.template.render(self.variables, messages=turns, add_generation_prompt=open_turn)
         except jinja2.TemplateError as error:
             raise TemplateError(f"the chat template refuses this conversation: {error}") from None
         return self.tokenizer.spelling.sub(lambda match: CONTROL + match[0], text).replace(LITERAL, "")
@@ -144,20 +157,3 @@ class ChatEncoder:
         """Return the ids, and where in the text each one ends."""
         encoding = self.backend.encode(text)
         return [self.real_ids.get(index, index) for index in encoding.ids], [end for _, end in encoding.offsets]
-
-
-def _compile_template(source: str, day: datetime.date) -> jinja2.Template:
-    """A template comes from a file, so it runs in Jinja's sandbox, with the functions that transformers offers."""
-
-    def raise_exception(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    sandbox.globals.update(raise_exception=raise_exception, strftime_now=day.strftime)
-    sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-    try:
-        return sandbox.from_string(re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", source))
-    except jinja2.TemplateSyntaxError as error:
-        raise UserError(f"The model's chat template is broken at its line {error.lineno}: {error.message}") from None

@@ -1,6 +1,6 @@
 """Making a tokenizer: learn one from text, or adopt a user's `tokenizer.json`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 import tokenizers
@@ -8,7 +8,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 from tqdm import tqdm
 
 from config import TokenizerConfig, UserError, import_extra, notice
-from tokenizer.bpe import SPECIAL_TOKENS, Conventions, Tokenizer, cut_text, read_backend, remove_dropout
+from tokenizer.bpe import SPECIAL_TOKENS, Conventions, Tokenizer, cut_text, read_backend
 from tokenizer.templates import NATIVE_TEMPLATE
 
 # llama.cpp has these two patterns built in, and cannot be given another. Qwen3.5's keeps combining marks with their
@@ -28,14 +28,11 @@ ABOUT_META_PKL = (
 
 
 def train_tokenizer(texts: Iterable[str], config: TokenizerConfig) -> Tokenizer:
-    """Learn from at most `config.sample_bytes` of the texts, which may be endless."""
+    """Learn a byte-level BPE vocabulary from the texts."""
     backend = tokenizers.Tokenizer(models.BPE())
-    backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(tokenizers.Regex(SPLIT_PATTERN), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+    split = pre_tokenizers.Split(tokenizers.Regex(SPLIT_PATTERN), "isolated")
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
     backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=config.vocab_size,
@@ -45,20 +42,9 @@ def train_tokenizer(texts: Iterable[str], config: TokenizerConfig) -> Tokenizer:
         show_progress=False,
     )
     notice(f"Training a tokenizer of up to {config.vocab_size:,} entries.")
-    backend.train_from_iterator(_capped_pieces(texts, config.sample_bytes), trainer)
+    pieces = (piece for text in texts for piece in cut_text(text, LONGEST_WORD))
+    backend.train_from_iterator(tqdm(pieces, "Tokenizer", unit=" passages", leave=False, disable=None), trainer)
     return Tokenizer(backend.to_str(), Conventions(NATIVE_TEMPLATE))
-
-
-def _capped_pieces(texts: Iterable[str], cap: int) -> Iterator[str]:
-    with tqdm(desc="Tokenizer", unit="B", unit_scale=True, leave=False, disable=None) as bar:
-        for text in texts:
-            for piece in cut_text(text, LONGEST_WORD):
-                yield piece
-                size = len(piece.encode())
-                bar.update(size)
-                cap -= size
-                if cap <= 0:
-                    return
 
 
 def adopt_tokenizer(path: Path, renamed: dict[str, str]) -> Tokenizer:
@@ -70,7 +56,6 @@ def adopt_tokenizer(path: Path, renamed: dict[str, str]) -> Tokenizer:
         if backend.token_to_id(theirs) is None:
             raise UserError(f"tokenizer.special_tokens names {theirs!r}, which is not in {path}.")
     names = [renamed.get(name, name) for name in SPECIAL_TOKENS]
-    remove_dropout(backend)
     backend.add_special_tokens(names)
     return Tokenizer(backend.to_str(), Conventions(NATIVE_TEMPLATE, names[0], names[1], names[2]))
 

@@ -5,9 +5,8 @@ from typing import Any, Literal, get_args, get_origin
 
 from config.data import OriginConfig, SourceConfig
 from config.flat import ALIASES
-from config.loading import sections
 from config.section import Section
-from config.settings import Config, StageConfig
+from config.settings import SECTIONS, Config, StageConfig
 
 INTRODUCTION = """\
 # Settings
@@ -50,7 +49,7 @@ def table(title: str, section: type[Section]) -> str:
 
 def settings_page() -> str:
     """The text of docs/settings.md."""
-    tables: dict[str, type[Section]] = {"Run": Config, **{f"`{name}`": section for name, section in sections().items()}}
+    tables: dict[str, type[Section]] = {"Run": Config, **{f"`{name}`": section for name, section in SECTIONS.items()}}
     tables |= {"A stage": StageConfig, "A source": SourceConfig, "`data.origin`": OriginConfig}
     aliases = [f"| `{flat}` | `{path}` |" for flat, path in ALIASES.items()]
     return "\n".join((INTRODUCTION, *(table(*entry) for entry in tables.items()), FLAT_FILES, *aliases))

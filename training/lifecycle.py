@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import json
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from itertools import islice
@@ -11,8 +12,7 @@ import torch
 from torch import nn
 
 from checkpoint import Checkpoint, read_metrics
-from checkpoint.probe import check_and_probe
-from checkpoint.stored_model import ModelArgument
+from checkpoint.probe import record_probe
 from config import Config, RunError, UserError, notice
 from config.signals import StopSignals
 from data import BatchStream
@@ -26,7 +26,7 @@ from launch.world import explaining_lost_ranks, local_rank
 from model import LanguageModel, Objective, choose_precision
 from model.costs import count_costs
 from model.self_check import check_model
-from model.variants import build_skeleton
+from model.variants import ModelArgument, build_skeleton
 from training.optimizer import OptimizerArgument, check_optimizer_name
 from training.provenance import record_start
 from training.state import restore_train_step
@@ -46,7 +46,8 @@ def plan_run(
         skeleton = build_skeleton(config.model, vocab_size=1)
         addons.check_exports(config, skeleton, None)
         least = count_costs(skeleton, config.model.seq_len, precision.dtype)
-        check_machine(config, least, precision, world.size, config.fixed_steps or 0)
+        steps = config.training.max_steps or (config.training.max_tokens or 0) // config.batch_tokens
+        check_machine(config, least, precision, world.size, steps)
     plan = make_plan(config, world, model, documents)
     if model is None:
         check_machine(plan.config, plan.costs, plan.precision, world.size, plan.length.steps)
@@ -70,8 +71,11 @@ def build_run_model(plan: Plan, given: ModelArgument, world: World) -> tuple[nn.
     with torch.random.fork_rng(devices=[]):
         self_check = check_model(model, config, None if isinstance(given, nn.Module) else given)
         world.on_main(lambda: addons.check_exports(config, model, plan.tokenizer))
-        resumes = plan.start.resumed is not None
-        strict, probe = world.on_main(lambda: check_and_probe(model, base, config, entries, resumes, given))
+        strict = True
+        probe = {}
+        if getattr(model, "needs_probe", True):
+            strict = not base or world.on_main(lambda: base.check_start(model, config, plan.start.resumed, given))
+            probe = world.on_main(lambda: record_probe(model, config.model.seq_len, entries, config.training))
     addons.add_adapters(model, plan)
     if isinstance(model, LanguageModel):
         model.recompute_blocks = config.runtime.activation_checkpointing
@@ -80,7 +84,7 @@ def build_run_model(plan: Plan, given: ModelArgument, world: World) -> tuple[nn.
         model.trained_context = plan.description.trained_context
     if base:
         base.load_into(model, strict)
-    return model, probe, self_check
+    return model, json.dumps(probe), self_check
 
 
 def _seconds_per_token(plan: Plan, world: World, given: ModelArgument, optimizer: OptimizerArgument) -> float:

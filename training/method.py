@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from config import GenerationConfig
 from data import Batch, BatchStream, Cursor, stream_metrics
 from launch import Plan, World
 from launch.data import open_batches
@@ -75,16 +76,15 @@ class Method:
         model = self.train_step.model
         if not isinstance(model, LanguageModel):
             return []
+        settings = self.plan.config.generation
+        if settings.seed is None:  # so that only the model differs between two validations
+            settings = settings.model_copy(update={"seed": self.plan.config.seed})
         with self.evaluating():
-            return self.sample(model)
+            return self.sample(model, settings)
 
-    def sample(self, model: LanguageModel) -> list[tuple[str, str]]:
-        """Continue the prompts, always from the same seed, so that only the model differs."""
-        config = self.plan.config
-        settings = config.generation
-        if settings.seed is None:
-            settings = settings.model_copy(update={"seed": config.seed})
-        prompts = config.logging.sample_prompts
+    def sample(self, model: LanguageModel, settings: GenerationConfig) -> list[tuple[str, str]]:
+        """Continue the sample prompts."""
+        prompts = self.plan.config.logging.sample_prompts
         return list(zip(prompts, continue_prompts(model, self.plan.tokenizer, prompts, settings), strict=True))
 
     def describe(self, metrics: Metrics, group: str) -> str:

@@ -150,7 +150,6 @@ class Saver:
         path = self.folder.checkpoint_path(manifest["step"])
         write_checkpoint(path, tensors, texts, manifest, self.world.save_group if self.train_step.is_sharded else None)
         if self.world.is_main:
-            self.folder.note_checkpoint()
             self.folder.prune(self.settings.keep_last)
         return path
 

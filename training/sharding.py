@@ -43,7 +43,7 @@ def distribute(objective: Objective, strategy: str, precision: Precision, world:
 @contextmanager
 def gradient_sync(module: Any, enabled: bool) -> Iterator[None]:
     """Unless `enabled`, let a backward pass add only to this rank's own gradients."""
-    if hasattr(module, "set_requires_gradient_sync"):
+    if is_sharded(module):
         module.set_requires_gradient_sync(enabled)
     with module.no_sync() if isinstance(module, DistributedDataParallel) and not enabled else nullcontext():
         yield
@@ -52,7 +52,7 @@ def gradient_sync(module: Any, enabled: bool) -> Iterator[None]:
 @contextmanager
 def root_gathered(objective: nn.Module) -> Iterator[None]:
     """Let a sharded model be called directly, as generation does. All ranks must make the same calls."""
-    sharded: list[Any] = [module for module in objective.modules() if hasattr(module, "unshard")]
+    sharded: list[Any] = [module for module in objective.modules() if is_sharded(module)]
     if sharded:
         sharded[0].unshard()
     try:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from checkpoint import Checkpoint
+from checkpoint.tensors import read_tensors
 from config import UserError
 from training.step import TrainStep
 
@@ -82,7 +83,7 @@ def restore_train_step(train_step: TrainStep, checkpoint: Checkpoint) -> None:
     for group, values in zip(optimizer.param_groups, stored["optimizer_groups"], strict=False):
         group.update(from_json(values, None))
     if targets:
-        checkpoint.read("optimizer", targets)
+        read_tensors(checkpoint.path / "optimizer", targets)
     # Only fp16 has a loss scale, so a change of precision resets it.
     train_step.scaler.load_state_dict(train_step.scaler.state_dict() | stored["loss_scale"])
     train_step.skipped_steps.fill_(stored["skipped"])

@@ -15,7 +15,7 @@ from data import Batch
 from launch import Plan, World
 from launch.memory import HEADROOM, best_size_up_to, keep_freed_memory, total_memory
 from model import IGNORED, has_bf16_units
-from model.precision import attention_for
+from model.precision import attention_for, to_device
 from model.sampled_softmax import SoftmaxSample, draw_sample
 from training.batching import cut_rows, deal_out, with_noise
 from training.compiling import Compiler
@@ -240,7 +240,7 @@ class TrainStep:
         sample = None
         if stage.softmax_sample:
             sample = draw_sample(batch.targets, self.plan.description.vocab_size, stage.softmax_sample, seed, step)
-            sample = sample.to(self.precision.device)
+            sample = SoftmaxSample(*(to_device(each, self.precision.device) for each in sample))
         return deal_out(batch, self.micro_batch_size * cuts, self.world), sample
 
     def _accumulate(self, module: nn.Module, batch: Batch, scale: Tensor, sample: SoftmaxSample | None) -> None:

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 from checkpoint import RunFolder
-from checkpoint.stored_model import ModelArgument
 from config import Config, RunError, given_settings, parse_config
 from config.signals import StopSignals
 from data import BatchStream
@@ -21,6 +20,7 @@ from launch import addons
 from launch.memory import SMALLER_MODEL, explaining_out_of_memory
 from launch.world import join_world
 from model import LanguageModel
+from model.variants import ModelArgument
 from training import lifecycle, schedule
 from training.callbacks import Callback, Callbacks
 from training.logs import built_in_callbacks
@@ -158,7 +158,7 @@ class Trainer:
     def _agree_with_other_ranks(self) -> None:
         """Signals, clocks and callbacks differ between ranks, but all ranks must save and stop together."""
         self._stop_requested, self._interrupted, overdue, failed = self.world.any(
-            self._stop_requested, self.signals.heard, self.saver.is_overdue(), self.callbacks.failed
+            self._stop_requested, bool(self.signals.heard), self.saver.is_overdue(), self.callbacks.failed
         )
         if overdue:
             self.saver.reasons.add("interval")

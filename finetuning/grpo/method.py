@@ -4,42 +4,23 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from config import Config, GenerationConfig, RunError, UserError
+from config import GenerationConfig, RunError, UserError
 from data import Cursor
 from evaluation.answers import reply_metrics
 from evaluation.scoring import in_lockstep
+from finetuning.chat_tuning import ChatTuning
 from finetuning.grpo.loss import Group, PolicyLoss
 from finetuning.grpo.questions import Questions, QuestionStream
 from finetuning.grpo.rewards import REWARDS, Reward, apply_reward
-from generation.chat import training_samples
 from generation.conversations import Question
 from generation.replies import complete
 from launch import Plan, World
 from model import LanguageModel
-from training.method import Method
 from training.metrics import Metrics
 from training.step import TrainStep
 
 
-def prepare_settings(config: Config) -> Config:
-    """Refuse what assumes steps of a fixed shape or given targets, and make the run a chat run."""
-    assert config.grpo
-    if config.grpo.reward not in (*REWARDS, "given to the Trainer"):
-        raise UserError(f"grpo.reward is {config.grpo.reward!r}, but the rewards are {', '.join(REWARDS)}.")
-    keys = ["max_minutes", "tokens_per_parameter", "stages", "softmax_sample", "input_noise"]
-    keys += [] if config.training.resume_from else ["max_tokens"]  # in which a branch inherits its length
-    refused = {f"training.{key}": getattr(config.training, key) for key in keys}
-    refused |= {"model.size": config.model.size, "runtime.compile": config.runtime.compile is True}
-    for name, value in refused.items():
-        if value:
-            raise UserError(f"{name} does not go with grpo, whose replies are not known beforehand. Leave it out.")
-    config = config.model_copy(deep=True)
-    config.data.format = "chat"
-    config.runtime.compile = False
-    return config
-
-
-class Grpo(Method):
+class Grpo(ChatTuning):
     """Learns from rewards. The replies depend on the weights and the seed, but not on the ranks."""
 
     objective_class = PolicyLoss
@@ -122,11 +103,6 @@ class Grpo(Method):
         values = self._measure([group for groups in sets.values() for group in groups])
         values |= {f"{name}/reward": self._measure(groups)["reward"] for name, groups in sets.items() if name}
         return {f"validation/{key}": value for key, value in (values | {"loss": 0 - values["reward"]}).items()}
-
-    def sample(self, model: LanguageModel) -> list[tuple[str, str]]:
-        """Answer the sample prompts, or else the first questions of the validation data."""
-        conversations = (question.turns for questions in self.questions.validation.values() for question in questions)
-        return training_samples(model, self.plan.tokenizer, self.plan.config, conversations)
 
     def describe(self, metrics: Metrics, group: str) -> str:
         """Put the reward and the replies into a few words, and say if the step has taught nothing."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from config.model import ModelConfig
 from model.cache import LayerCache
+from model.precision import to_device
 from model.speedrun.convolution import look_back
 
 HASH_FACTORS, HASH_PRIME = (1_327_217_885, 889_516_853), 2**31 - 1  # stored tables depend on these
@@ -99,7 +100,7 @@ class RowAdam(torch.optim.Optimizer):
         rows = self.table.rows_of(tokens, positions).unique()
         self.row_count = len(rows)
         rows = F.pad(rows, (0, min(tokens.numel(), len(weight)) - len(rows)), value=int(rows[-1]))
-        rows = (rows.pin_memory() if weight.is_cuda else rows).to(weight.device, non_blocking=weight.is_cuda)
+        rows = to_device(rows, weight.device)
         zeros = weight.new_zeros(len(rows), weight.size(1))
         weight.grad = torch.sparse_coo_tensor(rows[None], zeros, weight.shape, check_invariants=False)
 

@@ -4,7 +4,7 @@ import io
 import pytest
 import torch
 from commands import generate_command
-from fixtures import lively_model
+from fixtures import continue_ids, lively_model
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import RepetitionPenaltyLogitsProcessor, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
@@ -14,7 +14,7 @@ from generation import Chat, generate, reply, sample_replies, stream_text
 from generation.continuation import Continuation, Prompt
 from generation.terminal import show
 from model import build_gpt
-from model.sampling import Sample, choose_tokens, continue_ids, continue_prompts
+from model.sampling import Sample, choose_tokens, continue_prompts
 from tokenizer import Tokenizer
 from tokenizer.chat import ChatEncoder, Message
 

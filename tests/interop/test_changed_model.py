@@ -8,7 +8,7 @@ import torch
 from fixtures import ROOT, lively_model, series
 from torch import nn
 
-from checkpoint import changed_code, probe
+from checkpoint import probe
 from config import UserError, get_config
 from evaluation import evaluate_model
 from examples.new_block import ParallelBlock
@@ -169,4 +169,5 @@ def test_rounding_stays_far_below_the_tolerance_in_a_deep_model():
     model = lively_model(N=32, d_model=64, seq_len=128)
     probe.fill_with_noise(model, model.state_dict())
     single = probe.probe_logits(model, 128, 300)
-    assert changed_code.relative_difference(single, probe.probe_logits(model.double(), 128, 300)) < 1e-4
+    double = probe.probe_logits(model.double(), 128, 300)
+    assert (single - double).abs().max() < 1e-4 * double.abs().max()

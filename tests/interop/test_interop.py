@@ -6,14 +6,13 @@ import gguf
 import pytest
 import torch
 import transformers
-from fixtures import lively_model
+from fixtures import continue_ids, lively_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from config import GenerationConfig, UserError
 from interop import export_model, load_model, save_model
 from model import GPT
 from model.interface import training_only
-from model.sampling import continue_ids
 from training import train_model
 
 TOKENS = torch.randint(300, (2, 20), generator=torch.Generator().manual_seed(0))

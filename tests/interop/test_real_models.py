@@ -11,14 +11,13 @@ from contextlib import contextmanager
 import peft
 import pytest
 import torch
-from fixtures import ROOT, lively_model, prose, wait_for, write_jsonl
+from fixtures import ROOT, continue_ids, lively_model, prose, wait_for, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from config import GenerationConfig, TokenizerConfig
 from evaluation import evaluate_model
 from generation import generate
 from interop import export_model, load_model, open_model
-from model.sampling import continue_ids
 from tokenizer import train_tokenizer
 from tokenizer.chat import ChatEncoder, Message
 from training import train_model

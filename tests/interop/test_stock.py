@@ -4,8 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from checkpoint import changed_code as stock
-from checkpoint import probe
+from checkpoint import probe, stock
 from config import ModelConfig
 from interop.names import SETTINGS, transformers_name
 from model import Block, build_model
@@ -25,11 +24,12 @@ def logits_in_transformers(qk_norm, tied):
 
 
 @pytest.mark.parametrize(("qk_norm", "tied"), stock.STOCK_LOGITS)
-def test_transformers_gives_the_stock_logits_and_so_do_we(qk_norm, tied):
+def test_transformers_gives_the_stock_logits_and_so_do_we(qk_norm, tied, monkeypatch):
+    monkeypatch.setattr(probe, "TOLERANCE", probe.TOLERANCE / 10)
     expected = logits_in_transformers(qk_norm, tied)
-    assert stock.relative_difference(torch.tensor(stock.STOCK_LOGITS[qk_norm, tied]), expected) < stock.TOLERANCE / 10
+    assert probe.logits_agree(torch.tensor(stock.STOCK_LOGITS[qk_norm, tied]), expected)
     config = ModelConfig(seq_len=4096 if tied and qk_norm else 100, qk_norm=qk_norm, tie_embeddings=tied)
-    assert stock.difference_from_stock(config, True) < stock.TOLERANCE / 10
+    assert stock.computes_stock(config, True)
 
 
 @pytest.mark.parametrize("layer", [None, 8, 19])
@@ -38,5 +38,4 @@ def test_an_edit_of_one_deep_layer_is_seen(layer, monkeypatch):
     monkeypatch.setattr(
         Block, "forward", lambda self, x, *rest: forward(self, x, *rest) + 0.1 * x * (self.index == layer)
     )
-    difference = stock.difference_from_stock(ModelConfig(seq_len=64, n_layers=20), True)
-    assert (difference > stock.TOLERANCE) == (layer is not None)
+    assert stock.computes_stock(ModelConfig(seq_len=64, n_layers=20), True) == (layer is None)

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from fixtures import assert_same_run, prose, series, write_jsonl
+from fixtures import assert_same_run, continue_ids, prose, series, write_jsonl
 from transformers import AutoModelForCausalLM
 
 from config import GenerationConfig, UserError
@@ -19,7 +19,6 @@ from evaluation import compare_models, evaluate_model
 from evaluation.report import format_comparison
 from interop import export_model, load_model
 from model import IGNORED
-from model.sampling import continue_ids
 from training import Trainer
 
 TOKENS = torch.randint(11, 300, (2, 20), generator=torch.Generator().manual_seed(0))

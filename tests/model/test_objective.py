@@ -10,6 +10,7 @@ from config import TrainingConfig
 from model import GPT, IGNORED, Auxiliary, Objective, objective
 from model.kernels import loss as loss_module
 from model.sampled_softmax import SoftmaxSample, draw_sample
+from model.self_check import can_sample
 from model.variants import build_skeleton
 
 TOKENS = torch.randint(300, (3, 9), generator=torch.Generator().manual_seed(0))
@@ -203,4 +204,4 @@ def test_only_a_plain_head_and_loss_can_be_sampled(monkeypatch, variant, edit):
     if edit in edits:
         monkeypatch.setattr(*edits[edit])
     settings = TrainingConfig(**{edit: 0.01} if edit in TrainingConfig.model_fields else {})
-    assert objective.can_sample(model, settings) == (edit == "none")
+    assert can_sample(model, settings) == (edit == "none")
