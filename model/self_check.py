@@ -17,10 +17,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from config import Config, TrainingConfig, UserError
+from model import objective
 from model.costs import copy_with_weights, count_parameters
 from model.gpt import GPT
 from model.interface import LanguageModel, decode, project
-from model.objective import loss_terms
 
 SHORT = 13  # tokens
 LONGEST = 4096
@@ -81,7 +81,7 @@ def can_sample(model: nn.Module, settings: TrainingConfig) -> bool:
         product = F.linear(hidden, noisy.head_weight[: model.vocab_size])
         logits = 5 * torch.randn(8, model.vocab_size)
         targets = torch.cat((logits[:4].argmax(dim=1), logits[4:].argmin(dim=1)))
-        terms = loss_terms(logits, targets, settings)
+        terms = objective.loss_terms(logits, targets, settings)
         is_plain = torch.allclose(terms["loss"], F.cross_entropy(logits, targets, reduction="none"), atol=1e-4)
         return len(terms) == 1 and is_plain and torch.allclose(noisy.project(hidden), product, rtol=1e-4, atol=1e-2)
     return False
