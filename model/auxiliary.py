@@ -1,7 +1,5 @@
 """How a layer adds a loss or a metric of its own, such as the balance loss of a mixture of experts."""
 
-from collections import defaultdict
-
 import torch
 from torch import Tensor, nn
 
@@ -34,16 +32,11 @@ class Auxiliary(nn.Module):
         if self.token_mask is not None:
             self.metrics[name] = value.detach().float()
 
-    def is_token(self, x: Tensor) -> Tensor:
-        """For x (batch, time, ...), the mask (batch, time) that is False at the padding of a training batch."""
-        if self.token_mask is None:
-            return torch.ones(x.shape[:2], dtype=torch.bool, device=x.device)
-        return self.token_mask
-
     def token_mean(self, x: Tensor) -> Tensor:
         """x (batch, time, ...) -> its mean (...) over the tokens, without the padding."""
-        is_token = self.is_token(x).flatten()
-        weights = is_token / is_token.sum()
+        if self.token_mask is None:
+            return x.float().mean(dim=(0, 1))
+        weights = self.token_mask.flatten() / self.token_mask.sum()
         return (x.flatten(0, 1).movedim(0, -1) * weights).sum(dim=-1)
 
 
@@ -54,18 +47,7 @@ def token_mask(targets: Tensor) -> Tensor:
     return mask
 
 
-def auxiliary_terms(auxiliaries: list[Auxiliary], targets: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Take the layers' losses and metrics. They are means, so each counts once for every token with a target."""
-    if not auxiliaries:
-        return {}, {}
-    losses = defaultdict(list)
-    metrics = defaultdict(list)
-    for auxiliary in auxiliaries:
-        for name, value in auxiliary.losses.items():
-            losses[name].append(value)
-        for name, value in auxiliary.metrics.items():
-            metrics[name].append(value)
-        auxiliary.reset(auxiliary.token_mask)  # a recomputed block must find what it found the first time
-    count = (targets != IGNORED).sum()
-    summed = {name: torch.stack(values).sum() * count for name, values in losses.items()}
-    return summed, {name: torch.stack(values).mean() * count for name, values in metrics.items()}
+def stack_by_name(layers: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """Join the layers' scalars into one vector for each name."""
+    names = dict.fromkeys(name for layer in layers for name in layer)
+    return {name: torch.stack([layer[name] for layer in layers if name in layer]) for name in names}

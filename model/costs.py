@@ -1,12 +1,13 @@
 """A model's parameters, arithmetic and activations. They are counted while it runs, so an edit cannot outdate them."""
 
 import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
@@ -29,19 +30,18 @@ FORMULAS = {  # those that torch lacks, from the shapes of the arguments
 }
 MOST_PARAMETERS = 2e11  # beyond this, not even one layer would fit into memory
 LONGEST = 8192  # tokens. Beyond this, what a token costs is taken to grow in a straight line.
-GROWING = ("flops_per_token", "eager_bytes", "compiled_bytes")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Costs:
     """What a model costs in training. FLOPs and bytes are for one token of a full context."""
 
     parameters: int
     matrix_parameters: int  # the 2-D weights of its layers, without the tables and the head
     layers: int
-    width: int  # of the hidden states
-    vocab_size: int
     flops_per_token: int  # forward and backward, as in the PaLM paper: attention in full, and no recomputation
+    width: int = 0  # of the hidden states
+    vocab_size: int = 0
     eager_bytes: int = 0  # kept for the backward pass
     compiled_bytes: int = 0  # the same when compiled, which keeps only the results of products and of attention
     heads: int = 0  # of attention, in all layers together
@@ -73,22 +73,24 @@ def count_costs(
 ) -> Costs:
     """Count a training pass over one sequence, loss included. The model may be on the meta device."""
     if seq_len > LONGEST:
-        half, whole = (count_costs(model, each, dtype, settings, softmax_sample) for each in (LONGEST // 2, LONGEST))
-        growth = {name: getattr(whole, name) - getattr(half, name) for name in GROWING}
-        steps = (seq_len - LONGEST) / (LONGEST // 2)
-        return replace(whole, **{name: getattr(whole, name) + round(max(growth[name], 0) * steps) for name in GROWING})
+        half = count_costs(model, LONGEST // 2, dtype, settings, softmax_sample)
+        costs = count_costs(model, LONGEST, dtype, settings, softmax_sample)
+        for name in ("flops_per_token", "eager_bytes", "compiled_bytes"):
+            growth = max(getattr(costs, name) - getattr(half, name), 0)
+            setattr(costs, name, getattr(costs, name) + round(2 * growth * (seq_len - LONGEST) / LONGEST))
+        return costs
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     layers = max(lists, key=count_parameters, default=nn.ModuleList([model]))
     matrices = sum(parameter.numel() for parameter in layers.parameters() if parameter.ndim == 2)
     parameters = count_parameters(model)
-    rough = Costs(parameters, matrices, len(layers), width=0, vocab_size=0, flops_per_token=6 * parameters)
+    costs = Costs(parameters, matrices, len(layers), flops_per_token=6 * parameters)
     if parameters > MOST_PARAMETERS:
-        return rough
+        return costs
 
-    zero = torch.zeros(())
-    weights = [zero.expand(each.shape).requires_grad_(each.requires_grad) for each in model.parameters()]
+    weights = [torch.zeros(()).expand(each.shape).requires_grad_(each.requires_grad) for each in model.parameters()]
     tokens = torch.arange(seq_len)[None] % min(256, getattr(model, "vocab_size", 256))
-    autocast = torch.autocast("cpu", dtype, enabled=dtype != torch.float32)
+    saved = set()  # the memory that `decode` keeps. The head keeps none, since it runs a chunk at a time.
+    saving = saved_tensors_hooks(lambda tensor: saved.add(tensor.untyped_storage()), torch.as_tensor)
     fused = sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH])  # whatever the caller has turned off
     try:
         with torch.random.fork_rng(devices=[]), torch.enable_grad(), fused:
@@ -96,32 +98,20 @@ def count_costs(
             sample = draw_sample(tokens, model.vocab_size, softmax_sample, 0, 0) if softmax_sample else None
             with _SkipArithmetic(), FlopCounterMode(display=False, custom_mapping=FORMULAS) as counter:
                 counter.mod_tracker.__exit__()  # its counts by module are slow, and fail in `autograd.grad`
-                Objective(model, settings=settings)(tokens, tokens, None, torch.ones(()), sample).backward()
-            with autocast:
-                costs = _with_activations(rough, model, tokens)
+                Objective(model, settings)(tokens, tokens, None, torch.ones(()), sample).backward()
+            with torch.autocast("cpu", dtype, enabled=dtype != torch.float32), _SkipArithmetic() as seen, saving:
+                hidden = decode(model, tokens)
     except Exception:  # a user's model may need its GPU, for one
-        return rough
-    return replace(costs, flops_per_token=counter.get_total_flops() // seq_len, is_counted=True)
-
-
-def _with_activations(costs: Costs, model: nn.Module, tokens: Tensor) -> Costs:
-    """Add what `decode` keeps for the backward pass. The head is left out, since it runs a chunk at a time."""
-    saved = set()
-
-    def save(tensor: Tensor) -> None:
-        saved.add(tensor.untyped_storage())
-
-    with _SkipArithmetic() as seen, torch.autograd.graph.saved_tensors_hooks(save, torch.as_tensor):
-        hidden = decode(model, tokens)
-    return replace(
-        costs,
-        width=model.config.d_model if isinstance(model, LanguageModel) else hidden.size(-1),
-        vocab_size=getattr(model, "vocab_size", hidden.size(-1)),
-        eager_bytes=sum(storage.nbytes() for storage in saved) // tokens.numel(),
-        compiled_bytes=seen.product_bytes // tokens.numel(),
-        heads=seen.heads,
-        head_dim=seen.head_dim,
-    )
+        return costs
+    costs.flops_per_token = counter.get_total_flops() // seq_len
+    costs.width = model.config.d_model if isinstance(model, LanguageModel) else hidden.size(-1)
+    costs.vocab_size = getattr(model, "vocab_size", hidden.size(-1))
+    costs.eager_bytes = sum(storage.nbytes() for storage in saved) // seq_len
+    costs.compiled_bytes = seen.product_bytes // seq_len
+    costs.heads = seen.heads
+    costs.head_dim = seen.head_dim
+    costs.is_counted = True
+    return costs
 
 
 class _SkipArithmetic(TorchDispatchMode):
@@ -132,7 +122,9 @@ class _SkipArithmetic(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.product_bytes = self.heads = self.head_dim = 0
+        self.product_bytes = 0
+        self.heads = 0
+        self.head_dim = 0
         self.layouts: dict[str, Any] = {}  # each call's results on the meta device, which is slow
         self.memory: dict[int, np.ndarray] = {}  # by size. Pages that nothing touches take no memory.
 

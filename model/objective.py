@@ -1,13 +1,14 @@
 """The training loss. It is plain torch, and autograd differentiates whatever you write in `loss_terms`."""
 
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from config import TrainingConfig
-from model.auxiliary import Auxiliary, auxiliary_terms, token_mask
+from model.auxiliary import Auxiliary, stack_by_name, token_mask
 from model.gpt import GPT
 from model.interface import HeadLoss, LanguageModel, decode, project
 from model.kernels.loss import IGNORED, chunk_tokens, chunked_sum
@@ -36,7 +37,7 @@ class Objective(nn.Module):
 
     def __init__(self, model: nn.Module, settings: TrainingConfig | None = None) -> None:
         super().__init__()
-        self.model = model
+        self.model: Any = model
         self.settings = settings or TrainingConfig()
         self.auxiliaries = [module for module in model.modules() if isinstance(module, Auxiliary)]
         self.sums: dict[str, Tensor] = {}  # each loss term and metric of the last micro-batch, over its tokens
@@ -53,14 +54,22 @@ class Objective(nn.Module):
 
         Without a `scale`, return each token's plain cross-entropy, (batch, time).
         """
-        self.reset_auxiliaries(token_mask(targets) if self.auxiliaries and scale is not None else None)
+        mask = token_mask(targets) if self.auxiliaries and scale is not None else None
+        self.reset_auxiliaries(mask)
         if scale is None:
             return self._cross_entropy(decode(self.model, tokens, positions), targets)
         terms = self.terms(tokens, targets, positions, partial(self.head_loss, scale=scale, sample=sample))
-        losses, metrics = auxiliary_terms(self.auxiliaries, targets)
-        self.sums = {name: value.detach() for name, value in (terms | losses | metrics).items()}
-        first, *others = [*terms.values(), *losses.values()]
-        return sum(others, first)
+        losses = list(terms.values())
+        self.sums = {name: term.detach() for name, term in terms.items()}
+        if self.auxiliaries:
+            count = (targets != IGNORED).sum()  # a layer reports a mean, which counts once for each target
+            for name, values in stack_by_name([each.losses for each in self.auxiliaries]).items():
+                losses.append(values.sum() * count)
+                self.sums[name] = losses[-1].detach()
+            for name, values in stack_by_name([each.metrics for each in self.auxiliaries]).items():
+                self.sums[name] = values.mean() * count
+            self.reset_auxiliaries(mask)  # a recomputed block must find what it found the first time
+        return sum(losses[1:], losses[0])
 
     def terms(self, tokens: Tensor, targets: Tensor, positions: Tensor | None, loss: HeadLoss) -> dict[str, Tensor]:
         """The model's own loss terms. A module that only maps tokens to logits gets those of `loss_terms`."""
@@ -78,7 +87,6 @@ class Objective(nn.Module):
         if sample is None or not may_sample:
             chunk_size = self._chunk_size(hidden)
             return chunked_sum(self.summed_terms, [hidden], targets, list(self.parameters()), chunk_size, scale)
-        assert isinstance(self.model, GPT)
         # One lookup, outside the compiled code, which would add up its gradients in no fixed order.
         rows = self.model.head_weight.index_select(0, torch.cat((sample.entries, targets.flatten().clamp(min=0))))
         sample_rows, target_rows = rows.split([len(sample.entries), targets.numel()])
@@ -96,7 +104,6 @@ class Objective(nn.Module):
         self, sample: SoftmaxSample, sample_rows: Tensor, hidden: Tensor, target_rows: Tensor, targets: Tensor
     ) -> dict[str, Tensor]:
         """The sampled softmax's estimate of the cross-entropy, summed over one chunk of tokens."""
-        assert isinstance(self.model, GPT)
         losses = sampled_cross_entropy(self.model.head_input(hidden), target_rows, targets, sample_rows, sample)
         return self._sum({"loss": losses}, hidden, targets)
 

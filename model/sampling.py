@@ -67,58 +67,29 @@ def choose_tokens(logits: Tensor, samples: Sequence[Sample], settings: Generatio
     return candidates.gather(1, chosen.minimum(last))
 
 
-class Decoder:
-    """Runs the model on the samples' contexts, and reads only what its cache does not hold yet."""
-
-    def __init__(self, model: LanguageModel, steps: int) -> None:
-        self.model = model
-        self.steps = steps  # the most tokens that a context will gain
-        self.device = next(model.parameters()).device
-        self.cache: list[Any] = []
-        self.is_padded = False
-
-    def logits(self, contexts: list[list[int]]) -> Tensor:
-        """Return each context's next-token logits, (batch, vocab_size)."""
-        seq_len = self.model.config.seq_len
-        for ids in contexts:
-            if len(ids) > seq_len:  # keep the first token and the newest, 3/4 of seq_len in all
-                del ids[1 : len(ids) - max(seq_len * 3 // 4 - 1, 0)]
-                self.cache = []
-        if not self.model.cache_is_exact:  # one at a time, since padding may mislead such a model too
-            return torch.cat([self._run([ids], None, None) for ids in contexts])
-        if self.cache:
-            positions = [[len(ids) - 1] for ids in contexts] if self.is_padded else None
-            return self._run([ids[-1:] for ids in contexts], positions, self.cache)
-        distinct: dict[tuple[int, ...], int] = {}  # the samples of one prompt share its computation
-        rows = [distinct.setdefault(tuple(ids), len(distinct)) for ids in contexts]
-        width = max(map(len, distinct))
-        shortest = min(map(len, distinct))
-        self.is_padded = shortest < width
-        tokens = [[0] * (width - len(ids)) + list(ids) for ids in distinct]
-        # Each pad has position 0, as a document of its own, so no later token sees it.
-        positions = [[0] * (width - len(ids)) + list(range(len(ids))) for ids in distinct]
-        self.cache = self.model.new_cache(width + min(self.steps, seq_len - shortest))
-        logits = self._run(tokens, positions if self.is_padded else None, self.cache)
-        self.select(rows, len(distinct))
-        return logits[rows]
-
-    def select(self, rows: list[int], batch_size: int) -> None:
-        """Go on with these rows of the batch."""
-        if self.cache and len(rows) not in (0, batch_size):
-            self.cache = self.model.select_cache(self.cache, rows)
-
-    def _run(self, tokens: list[list[int]], positions: list[list[int]] | None, cache: list[Any] | None) -> Tensor:
-        places = torch.tensor(positions, device=self.device) if positions else None
-        return self.model.project(self.model.decode(torch.tensor(tokens, device=self.device), places, cache)[:, -1])
-
-
 @torch.no_grad()  # unlike `with`, it restores the caller's grad mode at each `yield`
 def grow(model: LanguageModel, samples: Sequence[Sample], settings: GenerationConfig, vocab_size: int) -> Iterator:
     """Add a token below `vocab_size` to each unfinished sample, and yield, until all are finished."""
-    decoder = Decoder(model, max((sample.tokens_left for sample in samples), default=0))
+    seq_len = model.config.seq_len
+    steps = max((sample.tokens_left for sample in samples), default=0)
+    cache: list[Any] = []
+    is_padded = False
     with evaluating(model):
         while samples:
-            logits = decoder.logits([sample.context for sample in samples])[:, :vocab_size].float()
+            contexts = [sample.context for sample in samples]
+            for ids in contexts:
+                if len(ids) > seq_len:  # keep the first token and the newest, 3/4 of seq_len in all
+                    del ids[1 : len(ids) - max(seq_len * 3 // 4 - 1, 0)]
+                    cache = []
+            if not model.cache_is_exact:  # one at a time, since padding may mislead such a model too
+                logits = torch.cat([_next_logits(model, [ids], None, None) for ids in contexts])
+            elif cache:
+                positions = [[len(ids) - 1] for ids in contexts] if is_padded else None
+                logits = _next_logits(model, [ids[-1:] for ids in contexts], positions, cache)
+            else:
+                logits, cache, is_padded = _prefill(model, contexts, steps)
+
+            logits = logits[:, :vocab_size].float()
             if not logits.amax(dim=1).isfinite().all():
                 raise RunError("The model's logits are not finite. Its weights have diverged, or fp16 has overflowed.")
             tokens = choose_tokens(logits, samples, settings)
@@ -127,20 +98,44 @@ def grow(model: LanguageModel, samples: Sequence[Sample], settings: GenerationCo
                 sample.context.append(token)
                 sample.add(token, log_prob)
             yield
+
             # The last rows take the places of the finished ones, so that little of the cache moves.
             kept = [row for row, sample in enumerate(samples) if not sample.finished]
             rows = [kept.pop() if samples[row].finished else row for row in range(len(kept))]
-            decoder.select(rows, len(samples))
+            if cache and 0 < len(rows) < len(samples):
+                cache = model.select_cache(cache, rows)
             samples = [samples[row] for row in rows]
+
+
+def _prefill(model: LanguageModel, contexts: list[list[int]], steps: int) -> tuple[Tensor, list[Any], bool]:
+    """Run each distinct context once. Return the logits, a cache with room for `steps`, and whether it is padded."""
+    distinct: dict[tuple[int, ...], int] = {}
+    rows = [distinct.setdefault(tuple(ids), len(distinct)) for ids in contexts]
+    width = max(map(len, distinct))
+    shortest = min(map(len, distinct))
+    is_padded = shortest < width
+    tokens = [[0] * (width - len(ids)) + list(ids) for ids in distinct]
+    # Each pad has position 0, as a document of its own, so no later token sees it.
+    positions = [[0] * (width - len(ids)) + list(range(len(ids))) for ids in distinct]
+    cache = model.new_cache(width + min(steps, model.config.seq_len - shortest))
+    logits = _next_logits(model, tokens, positions if is_padded else None, cache)
+    if len(distinct) < len(rows):
+        cache = model.select_cache(cache, rows)
+    return logits[rows], cache, is_padded
+
+
+def _next_logits(model: LanguageModel, tokens: list, positions: list | None, cache: list | None) -> Tensor:
+    device = next(model.parameters()).device
+    places = torch.tensor(positions, device=device) if positions else None
+    return model.project(model.decode(torch.tensor(tokens, device=device), places, cache)[:, -1])
 
 
 def continue_prompts(model: LanguageModel, tokenizer: Any, prompts: list[str], settings: GenerationConfig) -> list[str]:
     """Return the text that follows each prompt, up to an end token or a stop string."""
     encoded = [tokenizer.encode_prompt(prompt) for prompt in prompts]
-    seeds = [sample_seed(settings, index) for index in range(len(prompts))]
-    samples = [
-        Sample(ids, settings.max_new_tokens, tokenizer.stop_ids, seed) for ids, seed in zip(encoded, seeds, strict=True)
-    ]
+    samples = []
+    for index, ids in enumerate(encoded):
+        samples.append(Sample(ids, settings.max_new_tokens, tokenizer.stop_ids, sample_seed(settings, index)))
     for _ in grow(model, samples, settings, tokenizer.vocab_size):
         pass
     texts = []

@@ -5,7 +5,7 @@ They run on copies with noise for their weights, since a new gate usually starts
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import pairwise, product
 from typing import Any
@@ -20,7 +20,7 @@ from config import Config, TrainingConfig, UserError
 from model import objective
 from model.costs import copy_with_weights, count_parameters
 from model.gpt import GPT
-from model.interface import LanguageModel, decode, project
+from model.interface import LanguageModel
 
 SHORT = 13  # tokens
 LONGEST = 4096
@@ -29,15 +29,15 @@ TOLERANCE = 1e-4  # of the logits' spread. A routed layer rounds differently whe
 RANK = 16  # at which large linear layers run
 
 
-def check_model(model: nn.Module, config: Config, build: Callable[..., Any] | None = None) -> str:
-    """Refuse a model that sees what it must not, and set its `cache_is_exact`. Returns a line for the summary.
+def check_model(model: Any, config: Config, build: Callable[..., Any] | None = None) -> str:
+    """Refuse a model that sees what it must not, set its `cache_is_exact`, and return a line for the summary.
 
     `build` is the function that constructed the model, if that is not its class.
     """
     if not getattr(model, "needs_probe", True):
         return "none, since the model's code is a library's"
     if not getattr(model, "causal", True):
-        model.cache_is_exact = False  # type: ignore[assignment]
+        model.cache_is_exact = False
         return "none, since the model is not meant to be causal"
     outcome = ""
     with torch.random.fork_rng(devices=[]), torch.enable_grad(), _CheapOps():
@@ -50,9 +50,9 @@ def check_model(model: nn.Module, config: Config, build: Callable[..., Any] | No
         for (noisy, length), training in product(copies, (True, False)):
             try:
                 if length <= SHORT or not config.data.isolates_documents:
-                    _check_pass(noisy.train(training), length, packed=False)
+                    _check_pass(noisy.train(training), length, is_packed=False)
                 if config.data.isolates_documents:
-                    _check_pass(noisy.train(training), length, packed=True)
+                    _check_pass(noisy.train(training), length, is_packed=True)
                 outcome = f"causal over {length:,} tokens"
             except UserError:
                 raise
@@ -63,55 +63,58 @@ def check_model(model: nn.Module, config: Config, build: Callable[..., Any] | No
 
 @torch.no_grad()
 def cache_is_exact(model: LanguageModel, copies: list[tuple[Any, int]] | None = None) -> bool:
-    """Tell whether decoding through the cache, with padding and with rows that move, agrees with a full pass."""
-    with torch.random.fork_rng(devices=[]), _CheapOps(), suppress(Exception):  # an error counts as no
-        copies = copies or _noisy_copies(model, model.config.seq_len, type(model))
-        return _pieces_agree(*copies[0], padding=3) and all(_pieces_agree(*each, padding=0) for each in copies)
+    """Return whether decoding through the cache agrees with a full pass. An error counts as no."""
+    with torch.random.fork_rng(devices=[]), _CheapOps(), suppress(Exception):
+        short, long = copies or _noisy_copies(model, model.config.seq_len, type(model))
+        return _cache_agrees(*short, padding=3) and _cache_agrees(*short) and _cache_agrees(*long)
     return False
 
 
 @torch.no_grad()
 def can_sample(model: nn.Module, settings: TrainingConfig) -> bool:
-    """Tell whether the head is a plain product and its loss the plain cross-entropy, as the sampled softmax assumes."""
+    """Return whether the head is a plain product and the loss a plain cross-entropy, as sampled softmax assumes."""
     if not isinstance(model, GPT):
         return False
     with torch.random.fork_rng(devices=[]), suppress(RuntimeError):  # an edited `project` may take another width
         noisy = _with_noise(model)
         hidden = 100 * torch.randn(8, model.head_weight.size(1))  # large, so that a cap on the logits shows
-        product = F.linear(hidden, noisy.head_weight[: model.vocab_size])
+        linear = F.linear(hidden, noisy.head_weight[: model.vocab_size])
         logits = 5 * torch.randn(8, model.vocab_size)
         targets = torch.cat((logits[:4].argmax(dim=1), logits[4:].argmin(dim=1)))
         terms = objective.loss_terms(logits, targets, settings)
         is_plain = torch.allclose(terms["loss"], F.cross_entropy(logits, targets, reduction="none"), atol=1e-4)
-        return len(terms) == 1 and is_plain and torch.allclose(noisy.project(hidden), product, rtol=1e-4, atol=1e-2)
+        return len(terms) == 1 and is_plain and torch.allclose(noisy.project(hidden), linear, rtol=1e-4, atol=1e-2)
     return False
 
 
-def _check_pass(model: nn.Module, length: int, packed: bool) -> None:
+def _check_pass(model: nn.Module, length: int, is_packed: bool) -> None:
     """Change some tokens, and refuse the model if that moves logits which must not depend on them."""
     # Cut at an odd place, a power of two, and the last token, for chunked layers. Position 0 may be special too.
     cuts = {(2 * length // 3) | 1, 2 ** int(math.log2(max(length - 1, 1))), length - 1, 1 if length <= SHORT else 0}
     trials = [("looks ahead: it sees later tokens", slice(cut, None), slice(cut)) for cut in cuts if 0 < cut < length]
     positions = None
-    if packed and length > 2:
+    if is_packed and length > 2:
         start = (length // 4) | 1  # of the second document
         positions = torch.cat((torch.arange(start), torch.arange(length - start)))
         trials.append(("carries state from one packed document into the next", slice(start), slice(start, None)))
 
     tokens = _random_tokens(model, length)
     logits = _logits(model, tokens, positions)
-    is_plain = isinstance(model, LanguageModel) and length <= SHORT and not (model.training or packed)
-    if is_plain and _differs(logits, project(model, decode(model, tokens))[..., :512], slice(None)):
-        raise UserError("Training never calls the model's `forward`. Move your edit to `decode` or `project`.")
+    if isinstance(model, LanguageModel) and length <= SHORT and not (model.training or is_packed):
+        trained = LanguageModel.forward(model, tokens)[-1, :, :512]
+        if _differs(logits, trained):
+            raise UserError("Training never calls the model's `forward`. Move your edit to `decode` or `project`.")
     for fault, changed, watched in trials:
-        if not _differs(logits, _logits(model, _change(tokens, changed), positions), watched):
+        if not _differs(logits[watched], _logits(model, _change(tokens, changed), positions)[watched]):
             continue
         # Rounding can flip a router's choice, but not twice. A model whose passes never agree cannot be judged.
         other = _random_tokens(model, length)
-        first, again, moved = (_trace(model, each, positions) for each in (other, other, _change(other, changed)))
-        if _differs(first[-1][1], moved[-1][1], watched) and not _differs(first[-1][1], again[-1][1], watched):
+        first = _trace(model, other, positions, watched)
+        again = _trace(model, other, positions, watched)
+        moved = _trace(model, _change(other, changed), positions, watched)
+        if _differs(first[-1][1], moved[-1][1]) and not _differs(first[-1][1], again[-1][1]):
             pairs = zip(first, moved, strict=False)
-            culprit = next((name for (name, a), (_, b) in pairs if _differs(a, b, watched)), first[-1][0])
+            culprit = next((name for (name, a), (_, b) in pairs if _differs(a, b)), first[-1][0])
             raise UserError(
                 f"The model {fault}, so its losses would be wrong. That first happens in {culprit}, at a length of "
                 f"{length}, in {'training' if model.training else 'evaluation'} mode. Mend that module. If it is "
@@ -120,23 +123,23 @@ def _check_pass(model: nn.Module, length: int, packed: bool) -> None:
 
 
 def _logits(model: nn.Module, tokens: Tensor, positions: Tensor | None) -> Tensor:
-    """Run the model, each time from the same buffers and the same random state."""
+    """Return the last row's first logits, (time, 512). Each pass starts from the same buffers and random state."""
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
     inputs = (tokens,) if positions is None else (tokens, positions.repeat(len(tokens), 1))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        return torch.func.functional_call(model, buffers, inputs)[..., :512].clone()
+        return torch.func.functional_call(model, buffers, inputs)[-1, :, :512].clone()
 
 
-def _trace(model: nn.Module, tokens: Tensor, positions: Tensor | None) -> list[tuple[str, Tensor]]:
-    """List the activations that pass between modules, in order, each with the module whose own code made it."""
+def _trace(model: nn.Module, tokens: Tensor, positions: Tensor | None, span: slice) -> list[tuple[str, Tensor]]:
+    """List a span of the activations that pass between modules, each with the module whose own code made it."""
     running = [type(model).__name__]
     trace = []
 
     def record(values: Any) -> None:
         for value in tree_leaves(values):
             if isinstance(value, Tensor) and value.ndim == 3 and value.shape[:2] == tokens.shape:
-                trace.append((running[-1], value.clone()))
+                trace.append((running[-1], value[-1, span].clone()))
 
     def enter(name: str, module: nn.Module, inputs: Any) -> None:
         record(inputs)
@@ -146,17 +149,16 @@ def _trace(model: nn.Module, tokens: Tensor, positions: Tensor | None) -> list[t
         record(outputs)
         running.pop()
 
-    hooks = []
-    for name, module in list(model.named_modules())[1:]:
-        hooks += [module.register_forward_pre_hook(partial(enter, name)), module.register_forward_hook(leave)]
-    record(_logits(model, tokens, positions))
-    for hook in hooks:
-        hook.remove()
+    with ExitStack() as hooks:
+        for name, module in list(model.named_modules())[1:]:
+            hooks.enter_context(module.register_forward_pre_hook(partial(enter, name)))
+            hooks.enter_context(module.register_forward_hook(leave))
+        trace.append((running[0], _logits(model, tokens, positions)[span]))
     return trace
 
 
-def _pieces_agree(model: LanguageModel, length: int, padding: int) -> bool:
-    """Decode one batch in pieces. Its padding is on the left and has position 0, as in generation."""
+def _cache_agrees(model: LanguageModel, length: int, padding: int = 0) -> bool:
+    """Decode a batch in pieces, with rows that move. Padding is on the left at position 0, as in generation."""
     tokens = _random_tokens(model, max(length - padding, 1))
     expected = model.eval()(tokens)
     tokens = F.pad(tokens, (padding, 0))
@@ -202,7 +204,8 @@ def _with_noise(model: nn.Module) -> Any:
     noise: dict[torch.Size, Tensor] = {}
     weights = []
     for index, parameter in enumerate(parameters):
-        shape, size = parameter.shape, parameter.numel()
+        shape = parameter.shape
+        size = parameter.numel()
         if not parameter.requires_grad and parameter.is_cpu:  # it may be a mask
             weights.append(parameter.detach())
         elif parameter.ndim < 2:  # a range that suits gains, gates and decays
@@ -240,7 +243,7 @@ def _change(tokens: Tensor, span: slice) -> Tensor:
     return changed
 
 
-def _differs(one: Tensor, other: Tensor, span: slice) -> bool:
-    """Tell whether two activations (batch, time, width) differ in this span of the last row."""
-    one, other = (each[-1, span].float().nan_to_num(neginf=0) for each in (one, other))
+def _differs(one: Tensor, other: Tensor) -> bool:
+    one = one.float().nan_to_num(neginf=0)
+    other = other.float().nan_to_num(neginf=0)
     return one.shape == other.shape and bool((one - other).abs().max() > TOLERANCE * one.std(correction=0))

@@ -66,7 +66,7 @@ class Penalised(nn.Module):
     def forward(self, x):
         output = self.inner(x)
         self.auxiliary.add_loss("size", self.auxiliary.token_mean(output.square()).mean())
-        self.auxiliary.log("tokens", self.auxiliary.is_token(x).sum())
+        self.auxiliary.log("tokens", self.auxiliary.token_mask.sum())
         return output
 
 
