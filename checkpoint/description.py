@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass
-from typing import Any, Self
+from typing import Any
 
 from config import Config
 
@@ -77,10 +77,3 @@ class Description:
         rest = vars(self) | {"length": asdict(self.length)}
         del rest["config"]
         return {"config.json": self.config.model_dump_json(indent=2) + "\n", "run.json": json.dumps(rest) + "\n"}
-
-    @classmethod
-    def from_json(cls, config: Config, stored: dict[str, Any]) -> Self:
-        """Join the settings and the content of `run.json`."""
-        stages = tuple(Stage(**stage) for stage in stored["length"]["stages"])
-        values: dict[str, Any] = dict(stored, length=Length(**stored["length"] | {"stages": stages}))
-        return cls(config, **values)

@@ -10,8 +10,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from checkpoint.description import Description
-from checkpoint.migration import upgrade_run, upgrade_state
+from checkpoint.description import Description, Length, Stage
 from checkpoint.tensors import stored_shapes, write_tensors
 from config import Config, RunError, UserError, parse_config, read_json
 from tokenizer import Tokenizer
@@ -60,10 +59,10 @@ class Checkpoint:
     @cached_property
     def description(self) -> Description:
         """All that was decided at the run's start."""
-        run = read_json(self.path / "run.json") if self.version >= 3 else {}
-        if self.version < FORMAT_VERSION:
-            run = upgrade_run(run, self.config, self.state, self.manifest)
-        return Description.from_json(self.config, run)
+        run = self.state.get("run") or read_json(self.path / "run.json")
+        stages = tuple(Stage(**stage) for stage in run["length"]["stages"])
+        length = Length(**run["length"] | {"stages": stages})
+        return Description(self.config, **run | {"length": length})
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -73,9 +72,12 @@ class Checkpoint:
     @cached_property
     def state(self) -> dict[str, Any]:
         """All that a resume needs besides tensors: the progress, the place in the data, and more."""
-        has_optimizer = any(self.path.glob("optimizer*"))  # users remove it from a model that they only evaluate
-        shapes = self.shapes("optimizer") if has_optimizer and self.version < 2 else {}
-        return upgrade_state(read_json(self.path / "state.json"), self.version, shapes)
+        state = read_json(self.path / "state.json")
+        if self.version < FORMAT_VERSION:
+            from checkpoint.migration import upgrade
+
+            upgrade(state, self)
+        return state
 
     def shapes(self, kind: str) -> dict[str, tuple[int, ...]]:
         """Return the stored tensors' shapes by name. `kind` is `model` or `optimizer`."""

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import shutil
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
@@ -29,11 +30,11 @@ class RunFolder:
         self.path = Path(path).expanduser()
 
     def checkpoint_path(self, step: int) -> Path:
-        """Where the checkpoint of this step belongs."""
+        """Return where the checkpoint of this step belongs."""
         return self.path / "checkpoints" / f"step-{step:08d}"
 
     def checkpoint_paths(self) -> list[Path]:
-        """The checkpoints' folders, oldest first."""
+        """List the checkpoints' folders, oldest first."""
         paths = (path for path in (self.path / "checkpoints").glob("step-*") if re.fullmatch(r"step-\d+", path.name))
         return sorted(paths, key=lambda path: int(path.name.removeprefix("step-")))
 
@@ -41,9 +42,10 @@ class RunFolder:
         """Make this a run folder, unless that would overwrite files that no run wrote, or the logs of a lost run."""
         marker = self.path / MARKER
         has_begun = self.checkpoint_paths() or (marker.exists() and (self.path / "provenance.jsonl").exists())
-        for path in (self.path / name for name in RUN_FILES if not has_begun):
+        for name in () if has_begun else RUN_FILES:
+            path = self.path / name
             is_named = tokenizer_file is not None and path.resolve() == Path(tokenizer_file).resolve()
-            is_learned = path.name == "tokenizer.json" and (self.path / TOKENIZER_NOTE).exists()
+            is_learned = name == "tokenizer.json" and (self.path / TOKENIZER_NOTE).exists()
             if path.exists() and not is_named and not is_learned:
                 raise UserError(f"A run would overwrite {path}, which no run wrote. Choose another run_dir.")
         if not marker.exists():
@@ -85,7 +87,7 @@ class RunFolder:
             yield
 
     def newest(self, for_training: bool = True) -> Checkpoint | None:
-        """The newest checkpoint that is whole."""
+        """Return the newest checkpoint that is whole."""
         paths = self.checkpoint_paths()
         for path in reversed(paths):
             try:
@@ -108,52 +110,51 @@ class RunFolder:
                 path.rename(next(name for name in names if not name.exists()))
 
     def checkpoints(self) -> list[Checkpoint]:
-        """The checkpoints whose manifests can be read, oldest first."""
+        """List the checkpoints whose manifests can be read, oldest first."""
         readable = []
         for path in self.checkpoint_paths():
             with suppress(UserError):
                 readable.append(Checkpoint(path))
         return readable
 
-    def validation_losses(self, reference: Checkpoint | None = None) -> dict[int, float]:
-        """Return the losses by step of the checkpoints with the same validation data as `reference`, or the newest."""
+    def validation_losses(self) -> dict[int, float]:
+        """Return the losses by step of the checkpoints that have the same validation data as the newest."""
         checkpoints = self.checkpoints()
+        return self._losses_by_data(checkpoints)[checkpoints[-1].scored_on] if checkpoints else {}
+
+    def best_step(self) -> int | None:
+        """Return the step that `RUN/best` names, which has the lowest of `validation_losses`."""
+        losses = self.validation_losses()
+        return min(losses, key=losses.__getitem__, default=None)
+
+    def _losses_by_data(self, checkpoints: list[Checkpoint]) -> dict[str, dict[int, float]]:
         # A run that ends or is stopped saves first and validates then, so only its log has that score.
         rows = [json.loads(line) for line in whole_lines(self.path / "metrics.jsonl") if '"validation/loss"' in line]
         logged = {row["step"]: row["validation/loss"] for row in rows}
-        losses = {}
+        losses: dict[str, dict[int, float]] = defaultdict(dict)
         for checkpoint in checkpoints:
             loss = logged.get(checkpoint.step, checkpoint.manifest.get("validation_loss"))
-            if (
-                loss is not None
-                and math.isfinite(loss)
-                and checkpoint.scored_on == (reference or checkpoints[-1]).scored_on
-            ):
-                losses[checkpoint.step] = loss
+            if loss is not None and math.isfinite(loss):
+                losses[checkpoint.scored_on][checkpoint.step] = loss
         return losses
-
-    def best_step(self, reference: Checkpoint | None = None) -> int | None:
-        """Return the step with the lowest of `validation_losses`. By default, it is the one that `RUN/best` names."""
-        losses = self.validation_losses(reference)
-        return min(losses, key=losses.__getitem__, default=None)
 
     def prune(self, keep_last: int) -> None:
         """Keep the newest, the best on each validation data, those with a label, and any that a user has added to."""
         write_atomically(self.path / MARKER, "has checkpoints\n")  # so that it never silently starts again without one
-        by_data = {checkpoint.scored_on: checkpoint for checkpoint in self.checkpoints()}
+        checkpoints = self.checkpoints()
         try:
-            best = {self.best_step(checkpoint) for checkpoint in by_data.values()}
+            best = {min(losses, key=losses.__getitem__) for losses in self._losses_by_data(checkpoints).values()}
         except OSError:
             return  # any of them may be the best. The log's writer reports the fault, and a save must not hide that.
-        for checkpoint in self.checkpoints()[:-keep_last]:
-            path, manifest = checkpoint.path, checkpoint.manifest
-            is_untouched = {MANIFEST, *manifest["files"]}.issuperset(files_in(path))
-            if checkpoint.step not in best and not manifest["labels"] and is_untouched:
+        for checkpoint in checkpoints[:-keep_last]:
+            path = checkpoint.path
+            is_untouched = {MANIFEST, *checkpoint.manifest["files"]}.issuperset(files_in(path))
+            if checkpoint.step not in best and not checkpoint.manifest["labels"] and is_untouched:
                 shutil.rmtree(path.rename(partial_path(path)))  # renamed first, so that a kill leaves no half
 
 
 def find_checkpoint(name: str | Path, for_training: bool = False) -> Checkpoint | None:
-    """A verified checkpoint, from its own folder, its run's, or `RUN/best`. None if `name` is none of these."""
+    """Return the verified checkpoint that its own folder, its run's or `RUN/best` names, or else None."""
     path = Path(name).expanduser()
     run = RunFolder(path.parent)
     if path.name == "best" and not path.exists() and run.checkpoint_paths():
@@ -161,7 +162,7 @@ def find_checkpoint(name: str | Path, for_training: bool = False) -> Checkpoint 
         if best is None:
             raise UserError(f"No checkpoint of {run.path} has a validation score yet. For the newest, leave out /best.")
         path = run.checkpoint_path(best)
-    if path.suffix in (".pt", ".pth") or (path.is_dir() and any(path.glob("*.pt")) and not any(path.glob("*.json"))):
+    if path.suffix in (".pt", ".pth"):
         raise UserError(f"{name}: .pt files cannot be loaded, since they can run code. Name a run or an export.")
     if (path / MANIFEST).exists() or (path / "state.json").exists():
         checkpoint = Checkpoint(path)

@@ -1,7 +1,5 @@
 """Tells whether the code in `model/` computes a stock Qwen3 or Llama, without needing transformers."""
 
-import copy
-
 import torch
 
 from checkpoint.probe import fill_with_noise, logits_agree, probe_logits
@@ -35,27 +33,24 @@ def stock_names(config: ModelConfig) -> set[str]:
 
 @torch.no_grad()
 def computes_stock(config: ModelConfig, are_additions_trained: bool) -> bool:
-    """Compare a narrow model that has these settings with the stock one, over the whole context and in every layer."""
-    depth = STOCK_SHAPE["n_layers"]
-    trials = [(depth, 0, max(config.seq_len, 4))]  # the layers, the first one that acts, and the length
-    for first in range(depth, config.n_layers, depth):
-        trials.append((config.n_layers, min(first, config.n_layers - depth), 128))
-    for n_layers, first, length in trials:
-        small = config.model_copy(update=STOCK_SETTINGS | {"n_layers": n_layers})
+    """Compare narrow models with the stock one, eight layers at a time, and the first eight over the whole context."""
+    for depth in [*range(8, config.n_layers, 8), max(config.n_layers, 8)]:
+        small = config.model_copy(update=STOCK_SETTINGS | {"n_layers": depth})
+        length = max(config.seq_len, 4) if depth == 8 else 128
         positions = [position for position in STOCK_POSITIONS if position + 1 < 2 * length]
         try:
             with torch.random.fork_rng(devices=[]):
                 model = build_model(small, STOCK_VOCABULARY)
+            blocks = model.blocks
+            for parameter in blocks[:-8].parameters():
+                parameter.zero_()  # which makes a stock block the identity
+            model.blocks = blocks[-8:]  # the noise depends on a block's number
             fill_with_noise(model, model.state_dict() if are_additions_trained else stock_names(small))
-            weights = [copy.deepcopy(block.state_dict()) for block in model.blocks[:depth]]
-            torch._foreach_zero_(list(model.blocks.parameters()))  # which makes a stock block the identity
-            for block, state in zip(model.blocks[first:], weights, strict=False):
-                block.load_state_dict(state)
+            model.blocks = blocks
             logits = probe_logits(model, positions[-1] + 1, STOCK_VOCABULARY, positions)[:, 0]
         except Exception:  # an edited model may fail in any way, and the stock one does not
             return False
-        if not logits_agree(
-            logits, torch.tensor(STOCK_LOGITS[config.qk_norm, config.tie_embeddings][: len(positions)])
-        ):
+        expected = STOCK_LOGITS[config.qk_norm, config.tie_embeddings][: len(positions)]
+        if not logits_agree(logits, torch.tensor(expected)):
             return False
     return True

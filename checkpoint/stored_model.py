@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from checkpoint.folder import Checkpoint
 from checkpoint.probe import custom_class, fill_with_noise, logits_agree, probe_logits, probe_loss
-from checkpoint.stock import computes_stock, stock_names
-from checkpoint.tensors import check_shapes, read_tensors
+from checkpoint.tensors import read_tensors
 from config import Config, GenerationConfig, ModelConfig, UserError, notice, read_json
 from model.self_check import cache_is_exact
 from model.variants import ModelArgument, construct_model
@@ -71,7 +70,7 @@ class StoredModel:
         targets = {name: tensor for name, tensor in model.state_dict().items() if name not in added}
         stored = self.tensor_shapes()
         if strict:
-            check_shapes(self.name, stored, {name: tuple(target.shape) for name, target in targets.items()})
+            self._check_shapes(targets)
         new = {name for name, target in targets.items() if stored.get(name) != target.shape}
         self.read({name: target for name, target in targets.items() if name not in new})
         if new:
@@ -117,15 +116,15 @@ class StoredModel:
 
         Returns `strict` for `load_into`, which is True where there were no logits to compare.
         """
-        shapes = self.tensor_shapes()
-        wanted = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-        new = {name for name in wanted if shapes.get(name) != wanted[name]}
+        stored = self.tensor_shapes()
+        tensors = model.state_dict()
+        new = {name for name, tensor in tensors.items() if stored.get(name) != tensor.shape}
         origin = "the code that trained it"
         if self.custom_model:
             origin += f", whose {self.custom_model} was not part of model/"
         if self.probe.get("logits"):
             length = max(map(int, self.probe["logits"]))  # formats 2 and 3 also stored a shorter one
-            fill_with_noise(model, shapes.keys() - new)
+            fill_with_noise(model, stored.keys() - new)
             logits = probe_logits(model, length, self.probe["vocab_size"])
             if logits_agree(logits, torch.tensor(self.probe["logits"][str(length)])):
                 return False
@@ -133,12 +132,22 @@ class StoredModel:
             if custom_class(model) == self.custom_model:
                 return True
         else:  # an imported model, or format 1
+            from checkpoint.stock import computes_stock, stock_names
+
             origin = "the stock architecture"
             if computes_stock(self.shape, are_additions_trained=False):
-                check_shapes(self.name, shapes, {name: wanted.get(name, ()) for name in stock_names(self.shape)})
+                self._check_shapes({name: tensors[name] for name in stock_names(self.shape) & tensors.keys()})
                 return False
         absent = f" The tensor {min(new)} is absent from the stored model." if new else ""
         raise UserError(
             f"{self.name} was made for another model: today's model code differs from {origin}.{absent} Restore that "
             f"code, or put your change behind a setting that is off by default. To load it anyway, use {override}."
         )
+
+    def _check_shapes(self, tensors: Mapping[str, Tensor]) -> None:
+        stored = self.tensor_shapes()
+        for name in sorted(stored.keys() | tensors.keys()):
+            there = stored.get(name, "absent")
+            here = tuple(tensors[name].shape) if name in tensors else "absent"
+            if there != here:
+                raise UserError(f"{self.name} does not fit the model: its {name} is {there}, and ours is {here}.")

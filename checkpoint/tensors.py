@@ -12,8 +12,6 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from config import UserError
-
 
 def is_sharded(value: Any) -> bool:
     """Return whether FSDP has spread a tensor or a module over the ranks."""
@@ -21,21 +19,12 @@ def is_sharded(value: Any) -> bool:
 
 
 def local_part(tensor: Any) -> Tensor:
-    """What this rank holds of a tensor."""
+    """Return what this rank holds of a tensor."""
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
-def shard_like(target: Any, whole: Tensor) -> Tensor:
-    """The rows of `whole` that this rank holds of `target`."""
-    if not is_sharded(target):
-        return whole
-    rows = math.ceil(len(whole) / target.device_mesh.size())
-    start = rows * target.device_mesh.get_local_rank()
-    return whole[start : start + rows]
-
-
 def write_tensors(stem: Path, tensors: dict[str, Tensor], group: Any = None) -> None:
-    """With a process `group`, each rank calls this and writes its own shards."""
+    """Store named tensors. With a process `group`, each rank calls this and writes its own shards."""
     if group is None:
         save_file(tensors, stem.with_suffix(".safetensors"))
         follow_umask(stem.parent)
@@ -51,14 +40,14 @@ def write_tensors(stem: Path, tensors: dict[str, Tensor], group: Any = None) -> 
 
 
 def follow_umask(folder: Path) -> None:
-    """safetensors lets only the owner read its files. Those in a new folder get the mode of any other new file."""
+    """Give the safetensors files of a new folder the usual mode, since that library lets only the owner read."""
     for file in folder.glob("*.safetensors"):
         with suppress(OSError):  # some file systems have no modes
             file.chmod(folder.stat().st_mode & 0o666)  # since reading the umask would change it for all threads
 
 
 def stored_shapes(stem: Path) -> dict[str, tuple[int, ...]]:
-    """The shape of each tensor that `write_tensors` stored."""
+    """Return the shape of each tensor that `write_tensors` stored."""
     if stem.is_dir():
         import torch.distributed.checkpoint as dcp
 
@@ -69,7 +58,7 @@ def stored_shapes(stem: Path) -> dict[str, tuple[int, ...]]:
 
 
 @torch.no_grad()
-def read_tensors(stem: Path, targets: Mapping[str, Tensor]) -> None:
+def read_tensors(stem: Path, targets: Mapping[str, Any]) -> None:
     """Fill the targets in place, a tensor at a time, whichever of the two sides is sharded."""
     if stem.is_dir():
         import torch.distributed.checkpoint as dcp
@@ -80,12 +69,8 @@ def read_tensors(stem: Path, targets: Mapping[str, Tensor]) -> None:
         return
     for name, target in targets.items():
         with safe_open(stem.with_suffix(".safetensors"), "pt") as file:  # reopened, to unmap what has been read
-            local_part(target).copy_(shard_like(target, file.get_tensor(name)))
-
-
-def check_shapes(source: object, stored: Mapping[str, tuple[int, ...]], wanted: Mapping[str, tuple[int, ...]]) -> None:
-    """Refuse stored tensors whose names or shapes are not the wanted ones."""
-    for name in sorted(stored.keys() | wanted.keys()):
-        if stored.get(name) != wanted.get(name):
-            found, needed = stored.get(name, "absent"), wanted.get(name, "absent")
-            raise UserError(f"{source} does not fit the model: the tensor {name} is {found} there, and {needed} here.")
+            stored = file.get_tensor(name)
+            if is_sharded(target):
+                rows = math.ceil(len(stored) / target.device_mesh.size())
+                stored = stored[rows * target.device_mesh.get_local_rank() :][:rows]
+            local_part(target).copy_(stored)
