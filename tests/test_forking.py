@@ -112,7 +112,6 @@ import torch
 from config import GenerationConfig, UserError
 from interop import export_model, load_model
 from fixtures import continue_ids
-from model.sampling import continue_ids
 export_model({str(trained_run)!r}, "gguf", {str(tmp_path / "stock.gguf")!r})
 try:
     export_model({straight.run_dir!r}, "gguf", {str(tmp_path / "fork.gguf")!r})
@@ -153,7 +152,6 @@ from interop import export_model, load_model
 from model import build_model
 from model.costs import count_costs
 from fixtures import continue_ids
-from model.sampling import continue_ids
 from model.self_check import check_model
 from training import Trainer
 
