@@ -12,7 +12,7 @@ from data.readers import COLUMNAR_ENDINGS, READERS
 from data.readers.file import File, ending_of
 from data.sources import ReadOptions
 
-TOKEN_MANIFEST = "token_files.json"  # `prepare.py --tokenize` writes it, beside the token files and their tokenizer
+TOKEN_MANIFEST = "token_files.json"  # marks a folder that `prepare.py --tokenize` wrote
 WRITTEN_BY_A_RUN = {*RUN_FILES, "provenance.jsonl", "checkpoints", "tensorboard", "exports", "wandb", "cache"}
 METADATA_FILE = re.compile(
     r"(?i)(readme|licen[cs]e)(\.(md|txt|rst))?|cache-\w+\.arrow|.*\.(partial|lock)"
@@ -44,9 +44,8 @@ def list_files(pattern: str, tokenizer_file: str | None = None) -> tuple[list[Pa
 
     def is_data(path: Path) -> bool:
         is_tokenizer = path.name == tokenizer.name and path.resolve() == tokenizer.resolve()
-        return path.is_file() and not (
-            is_tokenizer or path.suffix == ".shard" or path in outputs or is_output_folder(path.parent)
-        )
+        is_output = path.suffix == ".shard" or path in outputs or is_output_folder(path.parent)
+        return path.is_file() and not is_tokenizer and not is_output
 
     folders = filter(os.path.isdir, matches)
     inside = {Path(folder, name) for folder in folders for name in glob.glob("**", root_dir=folder, recursive=True)}

@@ -33,12 +33,12 @@ class Source:
     options: ReadOptions
     size: int  # about how many bytes of text it holds
     identity: object  # equal for two sources that are the very same
+    content_hash: bytes
     version: object = None  # changes with every write
     has_size = True  # if not, `size` is a placeholder
     is_remote = False
     parts = 1  # which are taken to be of equal size
     side_by_side = 32  # how many parts of such sources may be open at once
-    record_name = "record"
 
     def read(self, part: int) -> PartRecords:
         """Yield the records of one part, always in the same order."""
@@ -46,11 +46,11 @@ class Source:
 
     def digest(self, budget: int) -> bytes:
         """Return a hash that recognises the content wherever it is stored, from about `budget` bytes of it."""
-        raise NotImplementedError
+        return self.content_hash
 
     def locate(self, part: int, number: int) -> str:
         """Say where a record is, for an error message."""
-        return f"{self.name}, {self.record_name} {number}"
+        return f"{self.name}, record {number}"
 
     def check_unchanged(self) -> None:
         """Raise a `UserError` if the content has changed since the source was opened."""
@@ -80,17 +80,13 @@ class InMemory(Source):
         for record in records:
             digest.update(ascii(record).encode())
             self.size += len(str(record))
-        self.identity = self._digest = digest.digest()
+        self.identity = self.content_hash = digest.digest()
 
     def read(self, part: int) -> PartRecords:
         """Yield one slice of the list."""
         start = part * RECORDS_PER_PART
         for number, record in enumerate(self.records[start : start + RECORDS_PER_PART], start + 1):
             yield number, record, 0
-
-    def digest(self, budget: int) -> bytes:
-        """Return a hash of all the records."""
-        return self._digest
 
 
 def standard_library() -> list[str]:
@@ -105,7 +101,8 @@ def standard_library() -> list[str]:
         texts += [Path(folder, name).read_text("utf-8", errors="replace") for name in names]
     passages = []
     for text in texts:
-        while (end := text.find("\n\n", PASSAGE_LENGTH)) > 0:
+        while "\n\n" in text[PASSAGE_LENGTH:]:
+            end = text.index("\n\n", PASSAGE_LENGTH)
             passages.append(text[:end])
             text = text[end + 2 :]
         passages.append(text)

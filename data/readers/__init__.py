@@ -6,14 +6,14 @@ from pathlib import Path
 
 from config import UserError
 from data.readers import file as files
-from data.readers.file import File, Reader, ending_of
+from data.readers.file import File, ending_of
 from data.readers.json_records import read_json_lines, read_json_values
 from data.readers.table import find_header, read_table
 from data.readers.text import TextFile
 from data.sources import ReadOptions, Source
 
 # A new format is one generator function, and its entry here.
-READERS: dict[str, Reader] = {
+READERS = {
     ".jsonl": read_json_lines,
     ".ndjson": read_json_lines,
     ".json": read_json_lines,
@@ -33,33 +33,31 @@ def open_file(path: Path, options: ReadOptions) -> Source:
     """Open a file with the reader for its format. Any ending that has none means plain text."""
     file = File(path, options)
     ending = ending_of(path)
-    head = file.head
     for pattern, mistake in MISTAKES.items():
-        if re.match(pattern, head):
+        if re.match(pattern, file.head):
             raise UserError(f"{path} is {mistake}.")
-    if ending in (*READERS, *COLUMNAR_ENDINGS, ".txt") and re.match(r"(?i)<!doctype html|<html", head):
-        raise UserError(f"{path} is an HTML page, probably an error or a sign-in page. Download the data again.")
+    if ending in (*READERS, *COLUMNAR_ENDINGS, ".txt") and re.match(r"(?i)<!doctype html|<html", file.head):
+        raise UserError(f"{path} is an HTML page, probably an error page. Download the data again.")
     if ending in COLUMNAR_ENDINGS:
-        from data.readers.columnar import ArrowFile, ParquetFile
+        from data.readers.columnar import ColumnarFile
 
-        return ParquetFile(path, options) if ending == ".parquet" else ArrowFile(path, options)
+        return ColumnarFile(path, options)
     if ending == ".bin":
         from data.token_files import TokenFile
 
         return TokenFile(path, options)
     file.reader = READERS.get(ending)
     if ending in (".txt", ""):  # which say nothing about the content
-        if JSON_START.match(head):
+        if JSON_START.match(file.head):
             file.reader = read_json_lines
-        elif len(find_header(head.splitlines()[:1], options)[2]) > 1:
+        elif len(find_header(file.head.splitlines()[:1], options)[2]) > 1:
             file.reader = read_table
-    if file.reader is read_json_lines and re.match(r"\{\s*\n|\[(?!.*\]\s*\n\s*\{)", head):
+    if file.reader is read_json_lines and re.match(r"\{\s*\n|\[(?!.*\]\s*\n\s*\{)", file.head):
         file.reader = read_json_values
     if file.reader is read_json_lines and file.can_seek:
         file.parts = math.ceil(file.stored_size / files.PART_BYTES)
     if file.reader:
         return file
     if file.is_binary and ending not in (".txt", ".md"):
-        endings = ", ".join((*READERS, *COLUMNAR_ENDINGS))
-        raise UserError(f"{path} is a binary file of an unknown kind. The known endings are {endings}, and .bin.")
+        raise UserError(f"{path} is a binary file of an unknown kind. Token files end in .bin.")
     return TextFile(path, options)

@@ -1,8 +1,7 @@
-"""JSON: one object on each line, an array, or a series of objects that are printed over several lines."""
+"""JSON: an object on each line, an array, or a series of objects over several lines each."""
 
 import json
 import re
-from itertools import count
 from typing import Any, TextIO
 
 import orjson
@@ -18,10 +17,7 @@ TOO_DEEP = "the JSON is nested too deeply. The limit is about 1,000 levels"
 
 def read_json_lines(stream: TextIO, options: ReadOptions) -> Records:
     """Yield the object on each line."""
-    for number in count(1):
-        line = stream.readline(file.MAX_RECORD_BYTES)
-        if not line:
-            return
+    for number, line in enumerate(iter(lambda: stream.readline(file.MAX_RECORD_BYTES), ""), 1):
         if len(line) == file.MAX_RECORD_BYTES:
             yield number, too_long()
             while line and not line.endswith("\n"):
@@ -61,16 +57,15 @@ def read_json_values(stream: TextIO, options: ReadOptions) -> Records:
                 value, end = decoder.raw_decode(buffer, start)
             except RecursionError:
                 raise BadRecord(f"line {line}: {TOO_DEEP}") from None
-            except json.JSONDecodeError as error:
+            except json.JSONDecodeError as error:  # the rest of the value may not have been read yet
                 error_line = line + buffer.count("\n", start, error.pos)
-                if not error.msg.startswith("Unterminated") and error.pos < len(buffer) - 16:
-                    raise BadRecord(f"line {error_line}: broken JSON: {error.msg}") from None
+                problem = f"line {error_line}: the JSON is broken or cut off ({error.msg})"
                 buffer = buffer[start:]
                 if len(buffer) >= file.MAX_RECORD_BYTES:
-                    raise BadRecord(f"line {line}: {too_long()}") from None
+                    raise BadRecord(f"{problem}, or {too_long()}") from None
                 more = stream.read(max(len(buffer), 2**16))  # doubling keeps the repeated parsing linear
                 if not more and (buffer or in_array):
-                    raise BadRecord(f"line {error_line}: the JSON is broken or cut off") from None
+                    raise BadRecord(problem) from None
                 if not more:
                     return
                 buffer += more

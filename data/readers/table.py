@@ -1,18 +1,17 @@
 """CSV and TSV tables. A record is a row, as a dictionary by column name."""
 
 import csv
-from collections.abc import Iterator
 from itertools import chain, islice
 from typing import TextIO
 
 from data.readers import file
-from data.readers.file import Records, encoding_error, too_long
+from data.readers.file import Records, encoding_error
 from data.records import BadRecord
 from data.sources import ReadOptions
 
 MAX_TITLE_LINES = 30
 NO_DELIMITER = "\uffff"  # no text has it. With one column, a comma can only be part of the text.
-QUOTE_IT = "Put quotes around the field, and double the quotes inside it"
+QUOTE_IT = "Quote a field that holds the delimiter or a line break, and double the quotes in it"
 
 
 def find_header(lines: list[str], options: ReadOptions) -> tuple[int, str, list[str]]:
@@ -20,7 +19,8 @@ def find_header(lines: list[str], options: ReadOptions) -> tuple[int, str, list[
     wanted = {column.casefold() for column in options.columns or [options.text_key]}
     for number, line in enumerate(lines, 1):
         for delimiter in "\t,;|":
-            header = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+            cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
+            header = [cell.strip() for cell in cells]
             if wanted & {cell.casefold() for cell in header}:
                 return number, delimiter if len(header) > 1 else NO_DELIMITER, header
     return 0, NO_DELIMITER, []
@@ -29,7 +29,7 @@ def find_header(lines: list[str], options: ReadOptions) -> tuple[int, str, list[
 def read_table(stream: TextIO, options: ReadOptions) -> Records:
     """Yield the rows below the header, above which there may be a title."""
     csv.field_size_limit(file.MAX_RECORD_BYTES)
-    lines = _bounded_lines(stream)
+    lines = (line.lstrip("\ufeff") for line in iter(lambda: stream.readline(2 * file.MAX_RECORD_BYTES), ""))
     top = list(islice(lines, MAX_TITLE_LINES))
     header_line, delimiter, header = find_header(top, options)
     if not header and "".join(top).strip():
@@ -44,26 +44,18 @@ def read_table(stream: TextIO, options: ReadOptions) -> Records:
             row = next(reader)
         except StopIteration:
             return
-        except csv.Error:
-            yield number, BadRecord(f"the quoting is broken. {QUOTE_IT}")
+        except csv.Error as error:
+            yield number, BadRecord(f"the quoting is broken, or a field too long ({error}). {QUOTE_IT}")
             continue
         cells = [cell.strip() for cell in row]
         if not any(cells) or cells in (header, ["```"]):  # concatenated files repeat the header
             continue
         if any(cells[len(header) :]) or any(header[len(row) :]):
-            cause = f"A text may hold the delimiter or a line break. {QUOTE_IT}"
-            yield number, BadRecord(f"{len(row)} fields are under {len(header)} columns. {cause}")
+            yield number, BadRecord(f"{len(row)} fields are under {len(header)} columns. {QUOTE_IT}")
         elif _swallows_rows(row, delimiter):
             yield number, BadRecord(f"a quote runs on over lines that look like rows. {QUOTE_IT}")
         else:
             yield number, encoding_error("".join(row)) or dict(zip(header, row, strict=False))
-
-
-def _bounded_lines(stream: TextIO) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: stream.readline(file.MAX_RECORD_BYTES), ""), 1):
-        if len(line) == file.MAX_RECORD_BYTES:
-            raise BadRecord(f"line {number}: {too_long()}")
-        yield line.lstrip("\ufeff")
 
 
 def _swallows_rows(row: list[str], delimiter: str) -> bool:

@@ -70,6 +70,7 @@ AS_PEOPLE_SAVE_THEM = {
     "padded.csv": lambda texts: (
         as_table(texts).replace("id,", "id, ").replace("\r\n0,", "\r\n0, ").replace("\r\n2,", "\r\n2, ").encode()
     ),
+    "pandas.parquet.gz": as_parquet,
     "lines.txt": lambda texts: as_jsonl(texts).encode(),
     "table.txt": lambda texts: as_table(texts, "\t").encode("utf-16"),
     "pasted.csv": lambda texts: f"```csv\n{as_table(texts)}```\n".encode(),
@@ -147,6 +148,7 @@ def test_a_quoted_field_may_have_lines_with_commas(tmp_path, text):
         ("a.parquet", as_parquet(TEXTS)[:-20], "cut off"),
         ("a.json", b'[{"text": "a"},\n{"text": "b', "line 2.*cut off"),
         ("a.json", b'[{"text": "a"},\n', "cut off"),
+        ("a.json", b'[{"text": "a"},\n{"text" "b"},\n' + b'{"text": "c"},\n' * 9999, "line 2.*broken.*':' delimiter"),
         ("a.jsonl.gz", KINDS["a.jsonl.gz"](TEXTS)[:20] + bytes(99), "damaged or cut-off archive"),
         ("a.dat", b"ab\1\2\0\0", "binary file of an unknown kind"),
         ("a.jsonl", '{"text": "a"}\n{"text": "café"}'.encode("cp1252"), "line 2.*legacy encoding"),
@@ -209,6 +211,13 @@ def test_an_oversized_record_is_refused_without_being_held(tmp_path, monkeypatch
     assert peak < 6_000_000
     if "jsonl" in name:
         assert documents_of(tmp_path / name, on_bad_record="skip") == ["a", "b"]
+
+
+def test_an_oversized_field_of_a_table_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(file, "MAX_RECORD_BYTES", 200_000)
+    (tmp_path / "a.csv").write_text(as_table(["a", "x" * 1_000_000, "b"]))
+    with pytest.raises(UserError, match="line 3.*limit"):
+        documents_of(tmp_path / "a.csv")
 
 
 def test_one_entry_is_all_that_a_new_format_needs(tmp_path, monkeypatch):
