@@ -1,6 +1,5 @@
 """From the sources in the settings to corpora."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,11 +11,10 @@ from data.readers import open_file
 from data.records import BadRecord, RecordFormat
 from data.sources import InMemory, ReadOptions, Source, standard_library
 
-HUB_PREFIX = re.compile(r"hf:|https?://(www\.)?(huggingface|hf)\.co/datasets/")
+HUB_PREFIXES = ("hf:", "https://", "http://")  # the Hub's client refuses any other site
 
 
-def as_list(value: Any) -> list[Any]:
-    """Return a setting that may be one value or several as a list."""
+def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
@@ -35,19 +33,16 @@ class Opener:
         if documents is not None:
             # These can be iterated, but give letters, keys or the names of columns.
             if isinstance(documents, str | bytes | Mapping | Path) or hasattr(documents, "columns"):
-                raise UserError(
-                    f"documents must be a list of texts or records, but is a {type(documents).__name__}. Put one text "
-                    'in square brackets, give a column as table["text"], or name a file in data.train.'
-                )
+                raise UserError(f"documents must be a list of texts or records, but is a {type(documents).__name__}.")
             return [(InMemory(list(documents), ReadOptions(self.config.text_key), "documents"), "train", 1.0)]
         if self.config.train is None:
             raise UserError("data.train is missing. Name the training data, as in --set data.train=FILE.")
-        entries = as_list(self.config.train)
+        entries = _as_list(self.config.train)
         if getattr(entries[0], "weight", None) is None:
             return [(entries, "train", 1.0)]
         corpora: list[tuple[Any, str, float]] = []
         for entry in entries:
-            name = entry.name or Path(as_list(entry.path or "inline")[0]).name.partition(".")[0]
+            name = entry.name or Path(_as_list(entry.path or "inline")[0]).name.partition(".")[0]
             is_taken = any(name == taken for _, taken, _ in corpora)
             corpora.append((entry, f"{name}-{len(corpora) + 1}" if is_taken else name, entry.weight))
         return corpora
@@ -67,10 +62,7 @@ class Opener:
         """Make one corpus of the sources."""
         names = {source.name.lower().endswith(".bin"): source.name for source in sources}
         if len(names) > 1:
-            raise UserError(
-                f"{names[True]} holds token ids, and {names[False]} holds text. "
-                "To use both, give each source a weight, or for validation a name."
-            )
+            raise UserError(f"{names[True]} holds tokens, but {names[False]} text: give each source a weight.")
         if True in names:
             from data.token_files import TokenCorpus
 
@@ -82,22 +74,20 @@ class Opener:
         if isinstance(entries, Source):
             return [entries]
         sources: list[Source] = []
-        for entry in as_list(entries):
+        for entry in _as_list(entries):
             entry = SourceConfig(path=entry) if isinstance(entry, str) else entry
             separator = entry.separator or (None if entry.text_unit else self.config.separator)
             text_key = entry.text_key or self.config.text_key
             options = ReadOptions(text_key, entry.text_unit or self.config.text_unit, separator, self.format.columns)
             if entry.inline is not None:
-                sources.append(InMemory(as_list(entry.inline), options))
-            for path in as_list(entry.path or []):
-                if HUB_PREFIX.match(path):
+                sources.append(InMemory(_as_list(entry.inline), options))
+            for path in _as_list(entry.path or []):
+                if path.startswith(HUB_PREFIXES):
                     from data.hub import open_hub
 
                     sources += open_hub(path, entry, options, self.commits)
                 elif entry.subset or entry.split or entry.revision or entry.max_documents:
                     raise UserError(f"{path}: subset, split, revision and max_documents are only for Hub data sets.")
-                elif "://" in path:
-                    raise UserError(f"{path}: only Hub data sets are read from URLs. Download it, and name the file.")
                 elif path == "stdlib:":
                     sources.append(InMemory(standard_library(), options, path))
                 else:
@@ -127,7 +117,7 @@ def read_rows(source: str | SourceConfig, columns: Sequence[str]) -> Iterator[tu
     """Yield the location and the record of each row, with all its fields. A line of a text file is a string."""
     entry = SourceConfig(path=source) if isinstance(source, str) else source
     options = ReadOptions(text_unit="line", columns=columns)
-    if HUB_PREFIX.match(str(entry.path)):
+    if str(entry.path).startswith(HUB_PREFIXES):
         from data.hub import open_hub
 
         files: Iterable[Source] = open_hub(str(entry.path), entry, options, {})

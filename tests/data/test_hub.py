@@ -138,6 +138,9 @@ def test_an_address_names_a_revision_a_folder_or_files(server):
         assert documents_of(address) == expected, address
     with pytest.raises(UserError, match="fr.parquet"):
         corpus_of("hf://datasets/owner/name/fr.parquet")
+    for address, message in ((f"{site}/viewer/de/test", "unsupported"), (f"{server.url}/a.jsonl", "Hugging Face URL")):
+        with pytest.raises(UserError, match=message):
+            corpus_of(address)
 
 
 @pytest.mark.parametrize("headers", [{"RateLimit": '"api";r=0;t=280'}, {"Retry-After": "280"}])
