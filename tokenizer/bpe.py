@@ -52,10 +52,9 @@ class Tokenizer:
         self.bos_id = self.special_ids[conventions.bos_token]
         self.eos_id = self.special_ids[conventions.eos_token]
         self.stop_ids = {self.eos_id, *(self.special_ids[token] for token in conventions.stop_tokens)}
-        steps = json.loads(self.backend.pre_tokenizer.__getstate__()) if self.backend.pre_tokenizer else {}
-        self.split_steps = steps.get("pretokenizers", [steps])
-        # Other kinds put a space before each piece, so their texts must stay whole.
-        self.is_byte_level = any(step.get("add_prefix_space") is False for step in self.split_steps)
+        # Other kinds put a space before each piece of a text, so their texts must stay whole.
+        splitter = self.backend.pre_tokenizer
+        self.is_byte_level = bool(splitter) and b'"add_prefix_space":false' in splitter.__getstate__()
 
     def new_backend(self) -> tokenizers.Tokenizer:
         """Make a tokenizer of the `tokenizers` library that neither pads, truncates nor adds tokens."""
@@ -79,14 +78,14 @@ class Tokenizer:
 
     def encode_batch(self, texts: Sequence[str]) -> "list[array[int]]":
         """Return the ids of each text. They are arrays, since lists would take ten times the memory."""
-        pieces = []  # each with the index of its text
-        for index, text in enumerate(texts):
-            pieces += [(index, piece) for piece in (cut_text(text, PIECE_LENGTH) if self.is_byte_level else [text])]
         encoded = [array("i") for _ in texts]
+        pieces = []  # each with the ids that it adds to
+        for ids, text in zip(encoded, texts, strict=True):
+            pieces += [(ids, piece) for piece in cut_text(text, PIECE_LENGTH if self.is_byte_level else len(text))]
         for group in grouped(pieces, CALL_LENGTH, lambda pair: len(pair[1])):
             encodings = self.backend.encode_batch_fast([piece for _, piece in group])
-            for (index, _), encoding in zip(group, encodings, strict=True):
-                encoded[index].fromlist(encoding.ids)
+            for (ids, _), encoding in zip(group, encodings, strict=True):
+                ids.fromlist(encoding.ids)
         return encoded
 
     def encode_prompt(self, text: str) -> list[int]:
@@ -124,9 +123,11 @@ class Tokenizer:
         """Say if it loses text, or makes control tokens from text, as the tokenizers that we train never do."""
         lost = self.lost_fraction(texts)
         faults = [f"loses {lost:.1%} of the text, which rules out bits per byte"] if lost >= 0.001 else []
-        # Some kinds of model, such as Unigram and WordLevel, have the special tokens among their ordinary entries.
+        # Unigram and WordLevel models have the special tokens among their ordinary entries.
         made = [name for name, index in self.special_ids.items() if index in self.encode(f"{name} a {name} a")]
-        return ", and ".join(faults + [f"makes control tokens from the text {' '.join(made[:8])}"] * bool(made))
+        if made:
+            faults.append(f"makes control tokens from the text {' '.join(made[:8])}")
+        return ", and ".join(faults)
 
     @cached_property
     def fingerprint(self) -> str:

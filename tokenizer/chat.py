@@ -4,6 +4,7 @@ import datetime
 import json
 import os
 import re
+from bisect import bisect
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple, NoReturn
@@ -39,8 +40,6 @@ class Message(NamedTuple):
 
 class ContextMessage(Message):
     """An assistant's turn that later turns see, but that does not count in the loss."""
-
-    __slots__ = ()
 
 
 Conversation = tuple[Message, ...]
@@ -97,7 +96,9 @@ class ChatEncoder:
         text = self._render(turns)
         ids, ends = self._tokenize(text)
         loss_mask = [False] * len(ids)
-        for index in (index for index, message in enumerate(messages) if message.is_learned):
+        for index, message in enumerate(messages):
+            if not message.is_learned:
+                continue
             before = self._render(turns[:index], open_turn=True)
             through = self._render(turns[: index + 1])
             if not text.startswith(before):
@@ -106,7 +107,7 @@ class ChatEncoder:
                     raise TemplateError("the chat template rewrites earlier turns, so the assistant's part is unclear")
                 before = os.path.commonprefix([before, text])
             limit = len(through) if text.startswith(through) else len(text)
-            for position in (position for position, end in enumerate(ends) if len(before) < end <= limit):
+            for position in range(bisect(ends, len(before)), bisect(ends, limit)):
                 loss_mask[position] = True
                 if ids[position] in self.stop_ids:
                     break
@@ -123,22 +124,24 @@ class ChatEncoder:
         return self.tokenizer.special_ids[token[0]] if token else None
 
     def _escape(self, messages: Sequence[Message]) -> list[dict[str, str]]:
-        return [
-            {"role": role, "content": self._answer(text, reasoning) if role == "assistant" else self._literal(text)}
-            for role, text, reasoning in messages
-        ]
+        """Return the template's turns. Only an assistant's leading thought and searches keep their control tokens."""
+        turns = []
+        for role, content, reasoning in messages:
+            if role != "assistant":
+                turns.append({"role": role, "content": self._literal(content)})
+                continue
+            thought = None if reasoning else LEADING_THOUGHT.match(content)
+            if thought:
+                reasoning = thought[1]
+                content = content[thought.end() :]
+            opening = f"<think>{self._with_searches(reasoning)}</think>" if thought or reasoning else ""
+            turns.append({"role": role, "content": opening + self._with_searches(content)})
+        return turns
 
     def _literal(self, text: str) -> str:
         """Break up the spellings of special tokens, so that they stay text."""
         text = text.replace(LITERAL, "\ufffd").replace(CONTROL, "\ufffd")
         return self.tokenizer.spelling.sub(lambda match: match[0][0] + LITERAL + match[0][1:], text)
-
-    def _answer(self, content: str, reasoning: str) -> str:
-        """Escape an assistant's text, except for its leading thought and its search requests."""
-        thought = LEADING_THOUGHT.match(content)
-        if thought and not reasoning:
-            return f"<think>{self._with_searches(thought[1])}</think>{self._with_searches(content[thought.end() :])}"
-        return (f"<think>{self._with_searches(reasoning)}</think>" if reasoning else "") + self._with_searches(content)
 
     def _with_searches(self, text: str) -> str:
         pieces = [self._literal(piece) for piece in SEARCH_REQUEST.split(text)]  # text, query, text, ...

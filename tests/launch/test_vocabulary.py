@@ -11,7 +11,7 @@ from fixtures import prose
 from config import UserError
 from data import RecordFormat, open_splits
 from launch import vocabulary
-from tokenizer import adopt_tokenizer
+from tokenizer import Tokenizer, adopt_tokenizer
 from training import Trainer, train_model
 
 
@@ -50,7 +50,9 @@ def test_bpe_dropout_is_turned_off(base_settings, tokenizer, tmp_path):
     (tmp_path / "t.json").write_text(json.dumps(content))
     adopted, text = adopt_tokenizer(tmp_path / "t.json", {}), " ".join(prose(9))
     assert json.loads(adopted.definition)["model"]["dropout"] is None
-    stored_by_the_release = type(tokenizer)(json.dumps(content), tokenizer.conventions)
+    for name, stored in (tokenizer.files() | {"tokenizer.json": json.dumps(content)}).items():
+        (tmp_path / name).write_text(stored)
+    stored_by_the_release = Tokenizer.load(tmp_path)
     assert adopted.encode(text) == stored_by_the_release.encode(text) == tokenizer.encode(text)
     assert adopted.fingerprint == stored_by_the_release.fingerprint
 

@@ -38,7 +38,7 @@ def test_a_word_keeps_its_combining_marks(text):
 
 def test_a_stored_tokenizer_keeps_its_pattern():
     path = ROOT / "tests/formats/version-2/run/tokenizer.json"
-    split = adopt_tokenizer(path, {}).split_steps[0]
+    split = json.loads(adopt_tokenizer(path, {}).definition)["pre_tokenizer"]["pretokenizers"][0]
     assert split == json.loads(path.read_text("utf-8"))["pre_tokenizer"]["pretokenizers"][0]
     assert split["pattern"]["Regex"] == QWEN2_PATTERN  # by which the GGUF export knows it
 
