@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from functools import partial
 
 from config import UserError, run_command
 from config.arguments import MODEL_HELP, add_allow_changed_model, add_overrides, count
@@ -11,11 +12,9 @@ def main() -> None:
     """Read the command line, and run."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", metavar="MODEL", help=MODEL_HELP)
-    parser.add_argument(
-        "--data", action="extend", nargs="+", default=[], metavar="SOURCE", help="a file, folder, glob or hf:name"
-    )
-    tasks = "core, lambada, hellaswag, piqa, arc_easy, blimp, gsm8k, or any name for your own file"
-    parser.add_argument("--task", action="extend", nargs="+", default=[], metavar="NAME[=FILE]", help=tasks)
+    add_list = partial(parser.add_argument, action="extend", nargs="+", default=[])
+    add_list("--data", metavar="SOURCE", help="a file, folder, glob or hf:name")
+    add_list("--task", metavar="NAME[=FILE]", help="core, lambada, hellaswag, piqa, arc_easy, blimp, gsm8k or your own")
     parser.add_argument("--limit", type=count, metavar="N", help="most documents, or most items of each task file")
     parser.add_argument("--shots", type=int, default=0, metavar="K", help="solved examples before each item")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -30,7 +29,7 @@ def main() -> None:
 
     from evaluation import compare_models
     from evaluation.report import format_comparison, format_results
-    from generation.files import jsonl_writer
+    from generation.terminal import jsonl_writer
 
     options = (arguments.data, arguments.task, arguments.limit, arguments.set, arguments.allow_changed_model)
     with jsonl_writer(arguments.output) as write:  # opened first, so that a bad path costs no time
@@ -42,11 +41,13 @@ def main() -> None:
                 for each in [] if arguments.predictions else [task, *task.get("tasks", {}).values()]:
                     each.pop("predictions", None)
                     each.pop("normalized_predictions", None)
-        write(replies if arguments.output else [])
+        for row in replies if arguments.output else []:
+            write(row)
+    as_text = format_comparison
     if len(arguments.models) == 1:
         (results,) = results.values()
         del results["parameters"], results["seq_len"]
-    as_text = format_results if len(arguments.models) == 1 else format_comparison
+        as_text = format_results
     print(json.dumps(results) if arguments.json else as_text(results))
     if arguments.output and not replies:
         raise UserError("Nothing was written to --output, because no task is scored by generating.")

@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument("--chat", action="store_true", help="hold a conversation; with --prompt, answer once")
     parser.add_argument("--system", metavar="TEXT", help="a chat's system turn")
     parser.add_argument("--input", metavar="FILE", help="answer each row's question, messages or prompt, as JSONL")
-    parser.add_argument("--question-key", action="append", default=[], metavar="FIELD", help="a field of the prompt")
+    parser.add_argument("--question-key", action="append", metavar="FIELD", help="a field of the prompt")
     parser.add_argument("--output", metavar="FILE", help="write the replies as JSONL to this new file")
     parser.add_argument("--samples", type=count, metavar="K", help="make K replies to each prompt, as JSONL")
     parser.add_argument("--device", default="auto", help="auto, cpu, mps or cuda")

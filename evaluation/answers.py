@@ -7,11 +7,9 @@ from decimal import Decimal
 from statistics import fmean
 from typing import Any
 
-from config import UserError
-from data import BadRecord
 from generation.continuation import Prompt, Reply
-from generation.conversations import Question
-from generation.replies import encode_conversation, encode_text
+from generation.conversations import Question, located
+from generation.replies import chat_prompt, text_prompt
 from tokenizer import Tokenizer
 from tokenizer.chat import ChatEncoder
 
@@ -31,15 +29,14 @@ class Gsm8kQuestion(Question):
 def encode_question(item: Question, tokenizer: Tokenizer, chat: ChatEncoder | None, seq_len: int) -> Prompt:
     """Return the prompt: in the `chat` template, or else as plain text."""
     is_gsm8k = isinstance(item, Gsm8kQuestion)
-    asking, answering = ("Question: ", "\nAnswer: ") if is_gsm8k else ("", "\n")
-    text = "".join((answering if turn.role == "assistant" else "\n\n" + asking) + turn.content for turn in item.turns)
-    text = text.removeprefix("\n\n") + answering.rstrip()
-    try:
+    asking = "\n\nQuestion: " if is_gsm8k else "\n\n"
+    answering = "\nAnswer: " if is_gsm8k else "\n"
+    text = "".join((answering if turn.role == "assistant" else asking) + turn.content for turn in item.turns)
+    with located(item.location):
         if chat:
-            return encode_conversation(chat, item.turns, seq_len)
-        return encode_text(tokenizer, text, seq_len, heal=not is_gsm8k, is_question=True)
-    except BadRecord as problem:
-        raise UserError(f"{item.location}: {problem}.") from None
+            return chat_prompt(chat, item.turns, seq_len)
+        prompt = text_prompt(tokenizer, text.removeprefix("\n\n") + answering.rstrip(), seq_len)
+    return prompt._replace(heal=not is_gsm8k, is_question=True)
 
 
 def normalise(text: str) -> str:

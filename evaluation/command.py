@@ -9,7 +9,6 @@ from data import Corpus
 from evaluation.likelihood import BATCH_TOKENS
 from evaluation.scoring import Scorer
 from evaluation.tasks import load_tasks, questions_in
-from generation.conversations import FieldNames
 from interop import open_model
 from launch.data import open_validation, validation_of
 from launch.world import World
@@ -31,11 +30,7 @@ def evaluate_model(
     chat: bool | None = None,
     shots: int = 0,
 ) -> dict[str, Any]:
-    """Score a model on data and tasks. With neither, a run is scored on its own validation data.
-
-    `samples` is the k of pass@k, `chat` overrules whether it is asked as a chat model, and `shots` is the number of
-    solved examples before each item.
-    """
+    """Score a model on data and tasks, or a run on its own validation data. The arguments are evaluate.py's flags."""
     results = compare_models([name], data, tasks, limit, overrides, allow_changed_model, samples, chat, shots)[name]
     return {key: value for key, value in results.items() if key not in ("parameters", "seq_len")}
 
@@ -56,7 +51,7 @@ def compare_models(
     models = {name: open_model(name) for name in require_list(names, "names")}  # so a mistyped name fails at once
     configs = {name: _config(stored, data, require_list(overrides, "overrides")) for name, stored in models.items()}
     first = next((name for name, stored in models.items() if stored.checkpoint), names[0])
-    loaded = load_tasks(tasks, limit, FieldNames.of(configs[first].data), shots)
+    loaded = load_tasks(tasks, limit, configs[first].data, shots)
     corpora = _open_corpora(models[first], configs[first], is_own=not data) if data or not tasks else []
     if corpora and corpora[0].format.config.grpo:  # such a run was validated on questions
         loaded = {corpus.name or "validation": list(corpus.documents())[:limit] for corpus in corpora}
@@ -94,7 +89,8 @@ def _config(stored: StoredModel, data: list[str], overrides: list[str]) -> Confi
     settings: dict[str, Any] = {"model": stored.shape.model_dump(), "generation": stored.generation.model_dump()}
     settings["data"] = run.data.model_dump() if run else {}
     settings["runtime"] = {"precision": run.runtime.precision if run else "fp32"}
-    if data and settings["data"].get("validation") not in (data, data[0] if len(data) == 1 else data):
+    own = settings["data"].get("validation")
+    if data and data not in (own, [own]):  # a run's limits are for its own validation data
         settings["data"] |= {"validation": data, "validation_max_bytes": None, "validation_max_tokens": None}
     config = get_config(settings, overrides)
     if any(value != getattr(stored.shape, key) for key, value in config.model if key != "seq_len"):

@@ -5,9 +5,9 @@ from typing import Any
 from config import UserError
 from evaluation.answers import encode_question
 from evaluation.core import Core
+from evaluation.report import flatten
 from evaluation.scoring import Scorer
 from evaluation.tasks import load_tasks, questions_in
-from generation.conversations import FieldNames
 from launch import Plan
 from model import LanguageModel
 from tokenizer.chat import ChatEncoder
@@ -19,7 +19,7 @@ class Tasks(Callback):
 
     def __init__(self, plan: Plan) -> None:
         config = plan.config
-        self.tasks = load_tasks(config.training.tasks, config.training.task_limit, FieldNames.of(config.data))
+        self.tasks = load_tasks(config.training.tasks, config.training.task_limit, config.data)
         self.chat = ChatEncoder(plan.tokenizer, plan.description.date) if plan.description.is_chat else None
         for task in self.tasks.values():
             for question in questions_in(task):
@@ -35,24 +35,15 @@ class Tasks(Callback):
             raise UserError("training.tasks needs a model that is a LanguageModel, such as a subclass of GPT.")
 
     def on_evaluate(self, trainer: Trainer) -> None:
-        """Score each task, in batches no larger than a micro-batch, and log the results."""
+        """Score each task, in batches no larger than a micro-batch, and log the results that are worth a curve."""
         config = trainer.plan.config
         batch_tokens = trainer.train_step.micro_batch_size * config.model.seq_len
         model: Any = trainer.model
         scorer = Scorer(model, trainer.plan.tokenizer, config.generation, self.chat, None, batch_tokens, trainer.world)
-        metrics: dict[str, float] = {}
         with trainer.evaluating():
-            for name, task in self.tasks.items():
-                metrics |= _metrics(f"tasks/{name}", scorer.score(name, task))
+            results = {name: scorer.score(name, task) for name, task in self.tasks.items()}
+        metrics = {}
+        for key, value in flatten({"tasks": results}, "tasks/").items():
+            if key.endswith("too_long") or (isinstance(value, float) and not key.endswith("standard_error")):
+                metrics[key] = value
         trainer.log_tasks(metrics)
-
-
-def _metrics(prefix: str, results: dict[str, Any]) -> dict[str, float]:
-    """Keep what is worth a curve, and the count of items that were too long, if there are any."""
-    metrics = {}
-    for key, value in results.items():
-        if (isinstance(value, float) and "error" not in key) or (key == "too_long" and value):
-            metrics[f"{prefix}/{key}"] = value
-    for label, each in results.get("tasks", {}).items():
-        metrics |= _metrics(f"{prefix}/{label}", each)
-    return metrics

@@ -9,18 +9,17 @@ from typing import Any, NamedTuple
 
 from config import UserError
 from data import BadRecord
-from generation.conversations import CONTEXT_KEYS, QUESTION_KEYS, Question, Row, as_list, require_text
+from generation.conversations import CONTEXT_KEYS, QUESTION_KEYS, Row, as_text, located
 from tokenizer.chat import Message
 
 PROMPT_KEYS = (*CONTEXT_KEYS, "query", *QUESTION_KEYS)  # a passage comes before its question
-ANSWER_KEYS = ("gold", "answer", "answerkey", "label")
-CHOICE_COLUMN = re.compile(r"[a-j]|(option|choice)[ _]?\w", re.IGNORECASE)
+CHOICE_COLUMN = re.compile(r"[a-j]|(option|choice)[ _]?\w")
 
 
 class Item(NamedTuple):
     """Each context with each choice is an option. A sole option is right if greedy decoding gives it."""
 
-    contexts: list[str]  # only a schema has several
+    contexts: list[str]
     choices: list[str]
     answer: int = 0
     delimiter: str = " "
@@ -35,16 +34,14 @@ def to_items(rows: Iterable[tuple[str, Any]], read: Callable[[Any], Any]) -> lis
     """Turn each record into an `Item` or a `Question`. None may be skipped."""
     items = []
     for location, record in rows:
-        try:
-            item = read(record)
-            if isinstance(item, Question):
-                item = item._replace(location=location)
-            elif item.answer not in range(len(item.options())):
-                raise BadRecord("the answer is not one of the choices")
-        except (BadRecord, AttributeError, KeyError, TypeError, ValueError) as error:
-            problem = error if isinstance(error, BadRecord) else f"not in this task's layout ({error!r})"
-            raise UserError(f"{location}: {problem}.") from None
-        items.append(item)
+        with located(location):
+            try:
+                item = read(record)
+                if isinstance(item, Item) and item.answer not in range(len(item.options())):
+                    raise BadRecord("the answer is not one of the choices")
+                items.append(item if isinstance(item, Item) else item._replace(location=location))
+            except (AttributeError, KeyError, TypeError, ValueError) as error:
+                raise BadRecord(f"not in this task's layout ({error!r})") from None
     return items
 
 
@@ -69,57 +66,49 @@ def with_examples(items: list[Any], shots: int, limit: int | None, source: objec
 
 def read_item(row: Row) -> Item | None:
     """Return the item in a row, or None if it has neither choices nor a continuation."""
-    choices, labels = _read_choices(row)
-    if choices:
-        return Item([_read_prompt(row)], choices, _read_answer(row, choices, labels))
-    if not row.find("continuation"):
+    name, answer = row.answer("gold", "answer", "answerkey", "label")
+    choices, labels = _read_choices(row, answer)
+    if not choices and "continuation" not in row:
         return None
-    continuation = [row.text("continuation")]
-    if not row.find("context_options"):
-        return Item([_read_prompt(row).strip()], continuation, is_core=True)
-    contexts = _texts(row.take(row.find("context_options")))
-    return Item(contexts, continuation, _read_answer(row, contexts, []), is_core=True)
+    is_schema = not choices and "context_options" in row
+    contexts = _texts(row["context_options"]) if is_schema else [row.prompt(*PROMPT_KEYS)]
+    if contexts == [""] and "" not in map(row.record.get, PROMPT_KEYS):
+        raise row.error("the row has no question", "data.question_key")
+    if not choices and not is_schema:
+        return Item([contexts[0].strip()], [row.text("continuation")], is_core=True)
+    if answer is None:
+        raise row.error("the row has no answer", "data.answer_key")
+    index = _find_answer(answer, choices or contexts, labels, is_index=name.lower() == "gold")
+    return Item(contexts, choices or [row.text("continuation")], index, is_core=is_schema)
 
 
-def _read_prompt(row: Row) -> str:
-    prompt = row.prompt_text(*PROMPT_KEYS)
-    if not prompt and "" not in map(row.record.get, PROMPT_KEYS):
-        raise BadRecord(f"{row.error('the row has no question')}. Name the one that holds it in data.question_key")
-    return prompt
-
-
-def _read_choices(row: Row) -> tuple[list[str], list[str]]:
+def _read_choices(row: Row, answer: Any) -> tuple[list[str], list[str]]:
     """Return the choices, from a list or from columns A, B and so on, and their labels if they have any."""
-    value = row.take(row.find("choices", "options"))
+    value = row.find("choices", "options")
     if isinstance(value, dict):  # as in ARC
         return _texts(value["text"]), value["label"]
     if value is not None:
         return _texts(value), []
-    columns = {name.strip()[-1].upper(): name for name in row.unread if CHOICE_COLUMN.fullmatch(name.strip())}
+    columns = {key[-1].upper(): row[key] for key in row if CHOICE_COLUMN.fullmatch(key)}
     if "1" in columns:
         raise row.error("numbered choices may count from 0 or 1. Name them A, B and so on")
-    answer = str(row.take(row.find(*ANSWER_KEYS, named=row.names.answer))).strip().upper()
-    if not {"A", "B"} <= columns.keys() or (columns["A"] == "a" and answer not in columns):  # operands, as in a + b
+    are_operands = "a" in row.record and str(answer).strip().upper() not in columns  # as in a + b
+    if are_operands or not {"A", "B"} <= columns.keys():
         return [], []
-    return _texts([row.take(columns[letter]) for letter in sorted(columns)]), sorted(columns)
+    return _texts([columns[letter] for letter in sorted(columns)]), sorted(columns)
 
 
-def _texts(value: Any) -> list[str]:
-    values = as_list(value) or []
-    if len(values) < 2:
+def _texts(values: Any) -> list[str]:
+    if not isinstance(values, list) or len(values) < 2:
         raise BadRecord("the choices must be a list of two or more texts")
-    return [require_text(str(each) if isinstance(each, int | float) else each, "choices") for each in values]
+    return [as_text(str(each) if isinstance(each, int | float) else each, "choices") for each in values]
 
 
-def _read_answer(row: Row, choices: list[str], labels: list[str]) -> int:
-    name = row.find(*ANSWER_KEYS, named=row.names.answer)
-    if name is None:
-        raise BadRecord(f"{row.error('the row has no answer')}. Name the one that holds it in data.answer_key")
-    answer = row.take(name)
+def _find_answer(answer: Any, choices: list[str], labels: list[str], is_index: bool) -> int:
     spelling = answer.strip() if isinstance(answer, str) else str(answer).removesuffix(".0")
     texts = [choice.strip() for choice in choices]
     if spelling in map(str, range(len(choices))) and spelling not in labels:
-        if name.strip().casefold() == "gold" or spelling not in texts or texts[int(spelling)] == spelling:
+        if is_index or spelling not in texts or texts[int(spelling)] == spelling:
             return int(spelling)
         if not isinstance(answer, str):
             raise BadRecord(f"{spelling} may be a choice or an index. Put it in quotes, or name an index 'gold'")

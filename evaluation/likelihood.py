@@ -52,16 +52,23 @@ def encode_item(tokenizer: Tokenizer, item: Item, seq_len: int) -> list[Request]
     return [Request(np.array(ids[-window:], np.int32), length) for ids, length in zip(options, lengths, strict=True)]
 
 
-def choose(item: Item, requests: list[Request], sums: list[list[float]]) -> tuple[int, int]:
-    """Return the likeliest option, plain and normalised by length, or -1 if there is none to choose."""
-    if len(sums) < 2:
-        return (0, 0) if sums and not sums[0][1] else (-1, -1)
-    losses = [loss for loss, _ in sums]
-    if item.is_core:
-        # A choice with which all others begin has no token to score. As in nanochat, it wins only if it is first.
-        means = [loss / each.scored if each.scored else math.nan for loss, each in zip(losses, requests, strict=True)]
-        return means.index(min(means)), means.index(min(means))
-    return int(np.argmin(losses)), int(np.argmin(np.divide(losses, [len(choice) or 1 for choice in item.choices])))
+def predict(model: LanguageModel, tokenizer: Tokenizer, batch_tokens: int, name: str, items: list[Item]) -> list[Any]:
+    """Return each item's likeliest option or -1, plain and normalised by length, and whether it was too long."""
+    groups = [encode_item(tokenizer, item, model.config.seq_len) for item in items]
+    predictions = []
+    for item, requests, sums in zip(items, groups, score_requests(model, groups, batch_tokens, name), strict=True):
+        losses = [loss for loss, _ in sums]
+        if len(sums) < 2:
+            plain = normalized = 0 if sums and not sums[0][1] else -1
+        elif item.is_core:
+            # A choice with which all others begin has no token to score. As in nanochat, it wins only if it is first.
+            means = [loss / (each.scored or math.nan) for loss, each in zip(losses, requests, strict=True)]
+            plain = normalized = means.index(min(means))
+        else:
+            plain = int(np.argmin(losses))
+            normalized = int(np.argmin(np.divide(losses, [len(choice) or 1 for choice in item.choices])))
+        predictions.append((plain, normalized, not requests))
+    return predictions
 
 
 def score_requests(model: LanguageModel, groups: list[list[Request]], batch_tokens: int, name: str) -> list[Any]:

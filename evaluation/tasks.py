@@ -8,33 +8,34 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from config import SourceConfig, UserError, require_list
+from config import DataConfig, SourceConfig, UserError, require_list
 from data import find_files, read_rows
 from evaluation.answers import Gsm8kQuestion
 from evaluation.core import Core, load_core
 from evaluation.items import Item, read_item, to_items, with_examples
-from generation.conversations import FieldNames, Question, Row, read_question
+from generation.conversations import DEFAULT_DATA, Question, Row, header_columns, read_question
 
 Task = Core | list[Any]  # of `Item`s or of `Question`s
 COLUMNS = ("text", "query", "choices", "gold", "continuation", "goal", "sentence_good")  # of a table's header
 UNSPACED_SCRIPT = re.compile("CJK|IDEOGRAPHIC|HIRAGANA|KATAKANA|THAI|LAO |KHMER|MYANMAR|TIBETAN")  # in Unicode's names
 
 
-def _own(names: FieldNames, record: Any) -> Item | Question:
-    row = Row(record)
+def _own_layout(data: DataConfig, record: Any) -> Item | Question:
+    row = Row(record, data)
     # A run's settings may name the fields of its training data, which a task need not have.
-    if not any(row.find(named=name) for name in names.question):
-        names = names._replace(question=())
-    row = Row(record, names._replace(answer=row.find(named=names.answer)))
+    if all(row.named[key] is None for key in row.question_keys):
+        row.question_keys = []
+    if row.named.get(row.answer_key) is None:
+        row.answer_key = None
     item = read_item(row)
     if item is None:
-        return read_question(record, row.names)
+        return read_question(row)
+    row.refuse_unused_text("\n".join(item.contexts + item.choices))
+    if "delimiter" in row or record.get("delimiter") == "":
+        return item._replace(delimiter=row.text("delimiter"))
     letters = [letter for letter in item.choices[0] + item.contexts[0] if letter.isalpha()]
-    delimiter = "" if letters and UNSPACED_SCRIPT.search(unicodedata.name(letters[-1], "")) else " "
-    if row.find("delimiter") or record.get("delimiter") == "":
-        delimiter = row.text("delimiter")
-    row.refuse_unused_text("\n".join(item.choices))
-    return item._replace(delimiter=delimiter)
+    is_unspaced = letters and UNSPACED_SCRIPT.search(unicodedata.name(letters[-1], ""))
+    return item._replace(delimiter="" if is_unspaced else " ")
 
 
 def _lambada(record: Any) -> Item:
@@ -65,7 +66,7 @@ def _blimp(record: Any) -> Item:
 
 
 def _gsm8k(record: Any) -> Question:
-    return Gsm8kQuestion(*read_question(record, FieldNames()))
+    return Gsm8kQuestion(*read_question(Row(record)))
 
 
 # How a record is read, and the Hub's data set, subset and split. BLiMP is all of its subsets.
@@ -80,10 +81,9 @@ BUILT_IN: dict[str, tuple[Callable[[Any], Any], str, str | None, str]] = {
 
 
 def load_tasks(
-    specifications: Iterable[str], limit: int | None, names: FieldNames | None = None, shots: int = 0
+    specifications: Iterable[str], limit: int | None, data: DataConfig = DEFAULT_DATA, shots: int = 0
 ) -> dict[str, Task]:
     """Load each `NAME` or `NAME=FILE`. `limit` and `shots` apply within each file or subset."""
-    names = names or FieldNames()
     tasks: dict[str, Task] = {}
     for specification in require_list(specifications, "tasks"):
         name, _, path = specification.partition("=")
@@ -93,10 +93,10 @@ def load_tasks(
         if known == "core":
             tasks[name] = load_core(path, limit)
             continue
-        read = BUILT_IN[known][0] if known in BUILT_IN else partial(_own, names)
+        read = BUILT_IN[known][0] if known in BUILT_IN else partial(_own_layout, data)
         items: list[Any] = []
         for source in map(str, find_files(path)) if path else _hub_sources(known):
-            rows = _with_labels(read_rows(source, [*COLUMNS, *names.columns()]), source if path else "")
+            rows = _with_labels(read_rows(source, [*COLUMNS, *header_columns(data)]), source if path else "")
             found = to_items(islice(rows, None if shots else limit), read)
             questions = questions_in(items + found)
             if 0 < len(questions) < len(items + found):

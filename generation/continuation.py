@@ -59,7 +59,7 @@ class Continuation(Sample):
         self.repeated = len(tokenizer.decode(prompt.ids)) - len(tokenizer.decode(kept)) if self.choices else 0
         self.opening = "<think>" if tokenizer.decode(kept[-4:]).rstrip().endswith("<think>") else ""  # by a template
         self.text = ""
-        self.shown = 0
+        self.shown = 0  # the characters that `new_text` has returned
 
     def add(self, token: int, log_prob: float) -> None:
         """Record the next token, and its text up to a stop string or the end of a search request."""

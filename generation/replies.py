@@ -7,7 +7,7 @@ from config import GenerationConfig, UserError, require_list
 from config.messages import progress_bar
 from data import BadRecord
 from generation.continuation import Continuation, Prompt, Reply
-from generation.conversations import FieldNames, read_turns, require_question
+from generation.conversations import Row, located, read_turns, require_question
 from launch.memory import free_memory
 from model import LanguageModel
 from model.sampling import grow, sample_seed
@@ -77,17 +77,14 @@ def sample_replies(
     prompts = []
     for index, conversation in enumerate(require_list(conversations, "conversations")):
         turns = [Message("user", conversation)] if isinstance(conversation, str) else conversation
-        try:
+        with located(f"conversations[{index}]"):
             if not isinstance(turns, Sequence):
                 raise BadRecord("expected a question as a string, or a list of turns")
-            turns = require_question(read_turns(turns, FieldNames()))
-            prompts.append(encode_conversation(encoder, turns, model.config.seq_len))
-        except BadRecord as problem:
-            raise UserError(f"conversations[{index}]: {problem}.") from None
-    return complete(model, tokenizer, prompts, require_settings(config), samples, progress="replies")
+            prompts.append(chat_prompt(encoder, require_question(read_turns(turns, Row({}))), model.config.seq_len))
+    return complete(model, tokenizer, prompts, require_settings(config), samples, "replies")
 
 
-def encode_conversation(encoder: ChatEncoder, turns: Sequence[Message], seq_len: int) -> Prompt:
+def chat_prompt(encoder: ChatEncoder, turns: Sequence[Message], seq_len: int) -> Prompt:
     """Return the turns in the chat template, with the opening of the reply. Raises `BadRecord`."""
     try:
         return Prompt(_require_room(encoder.encode_prompt(turns), seq_len), is_question=True, stop_ids=encoder.stop_ids)
@@ -95,9 +92,9 @@ def encode_conversation(encoder: ChatEncoder, turns: Sequence[Message], seq_len:
         raise BadRecord(str(error)) from None
 
 
-def encode_text(tokenizer: Tokenizer, text: str, seq_len: int, heal: bool = True, is_question: bool = False) -> Prompt:
-    """Return a text as a prompt to continue. Raises `BadRecord`."""
-    return Prompt(_require_room(tokenizer.encode_prompt(text), seq_len), heal, is_question)
+def text_prompt(tokenizer: Tokenizer, text: str, seq_len: int) -> Prompt:
+    """Return a text as a prompt to heal and to continue. Raises `BadRecord`."""
+    return Prompt(_require_room(tokenizer.encode_prompt(text), seq_len), heal=True)
 
 
 def _require_room(ids: list[int], seq_len: int) -> list[int]:
@@ -112,15 +109,15 @@ def complete(
     prompts: Sequence[Prompt],
     settings: GenerationConfig,
     samples: int = 1,
-    first: int = 0,
     progress: str = "",
+    indices: Sequence[int] | None = None,
 ) -> list[list[Reply]]:
-    """Return `samples` replies to each prompt. They end with the context, at the latest.
+    """Return `samples` replies to each prompt, or to those at `indices`. `progress` names a bar.
 
-    A prompt's random numbers follow from the seed and its number, which counts from `first`. `progress` names a bar.
+    A reply ends with the context, at the latest. Its random numbers follow from the seed and its prompt's index.
     """
-    groups: list[list[Reply]] = [[] for _ in prompts]
-    longest_first = sorted(range(len(prompts)), key=lambda index: -len(prompts[index].ids))  # for little padding
+    groups: dict[int, list[Reply]] = {index: [] for index in (range(len(prompts)) if indices is None else indices)}
+    longest_first = sorted(groups, key=lambda index: -len(prompts[index].ids))  # for little padding
     waiting = [(index, sample) for index in longest_first for sample in range(samples)]
     with progress_bar(progress, len(waiting), "replies") as bar:
         while waiting:
@@ -128,16 +125,15 @@ def complete(
             size = settings.batch_size or _fitting_batch_size(model, width, settings.max_new_tokens, samples)
             batch = []
             for index, sample in waiting[:size]:
-                each = Continuation(tokenizer, prompts[index], settings, sample_seed(settings, first + index, sample))
+                each = Continuation(tokenizer, prompts[index], settings, sample_seed(settings, index, sample))
                 each.tokens_left = min(each.tokens_left, model.config.seq_len - len(each.context))
                 batch.append(each)
-            for _ in grow(model, batch, settings, tokenizer.vocab_size):
-                pass
+            list(grow(model, batch, settings, tokenizer.vocab_size))
             for (index, _), each in zip(waiting, batch, strict=False):
                 groups[index].append(each.reply())
             del waiting[:size]
             bar.update(len(batch))
-    return groups
+    return list(groups.values())
 
 
 def _fitting_batch_size(model: LanguageModel, width: int, max_new_tokens: int, samples: int) -> int:

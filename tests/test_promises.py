@@ -18,7 +18,7 @@ from config.section import Section
 from data import BadRecord, Batch
 from examples.new_block import ParallelBlock
 from examples.new_optimizer import Signum
-from generation.conversations import FieldNames, read_conversation
+from generation.conversations import Row, read_conversation
 from model import GPT
 from training import Trainer
 
@@ -90,6 +90,6 @@ def test_a_stored_run_goes_on_with_its_recipe_from_its_place_in_the_data(stored_
 def test_a_stored_run_still_reads_rows_with_a_field_that_it_never_used():
     row = {"question": "Why?", "answer": "So.", "note": "This sentence is no part of the chat at all."}
     stored = find_checkpoint(FORMATS / "version-3/run").config.data
-    assert [turn.content for turn in read_conversation(row, FieldNames.of(stored))] == ["Why?", "So."]
+    assert [turn.content for turn in read_conversation(Row(row, stored))] == ["Why?", "So."]
     with pytest.raises(BadRecord, match="note"):
-        read_conversation(row, FieldNames.of(get_config("demo").data))
+        read_conversation(Row(row, get_config("demo").data))

@@ -1,23 +1,91 @@
-"""A step samples a group of replies to each question, and learns from the differences in their rewards."""
+"""A step samples a group of replies to each question, and learns from the differences in their rewards.
 
+Each reply is learned from once, by the weights that drew it, so the loss needs no ratio and no clipping.
+"""
+
+import math
 from collections.abc import Sequence
-from statistics import fmean
-from typing import Any
+from functools import partial
+from statistics import fmean, stdev
+from typing import Any, NamedTuple
 
-from config import GenerationConfig, RunError, UserError
-from data import Cursor
-from evaluation.answers import reply_metrics
-from evaluation.scoring import in_lockstep
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from config import GenerationConfig, UserError
+from data import Batch, Cursor
+from evaluation.answers import encode_question, reply_metrics
+from evaluation.scoring import share
 from finetuning.chat_tuning import ChatTuning
-from finetuning.grpo.loss import Group, PolicyLoss
 from finetuning.grpo.questions import Questions, QuestionStream
 from finetuning.grpo.rewards import REWARDS, Reward, apply_reward
+from generation import Reply
 from generation.conversations import Question
 from generation.replies import complete
 from launch import Plan, World
-from model import LanguageModel
+from model import IGNORED, LanguageModel, Objective
+from model.interface import HeadLoss, decode
 from training.metrics import Metrics
 from training.step import TrainStep
+
+
+class Group(NamedTuple):
+    """The replies to one question, and their rewards."""
+
+    prompt: list[int]
+    replies: list[Reply]
+    rewards: list[float]
+
+    @property
+    def has_signal(self) -> bool:
+        """Whether one reply is better than another by more than rounding, which the advantages would magnify."""
+        return not math.isclose(min(self.rewards), max(self.rewards), rel_tol=1e-6, abs_tol=1e-7)
+
+
+class PolicyLoss(Objective):
+    """The mean, over all sampled tokens of a step, of -advantage * log p(token).
+
+    A target here is an index into `sampled` and `advantages`, so that a batch is dealt out as in pretraining.
+    """
+
+    def prepare(self, temperature: float, vocab_size: int, device: torch.device) -> None:
+        """Set the distribution that is sampled. Until `load`, every target is the blank one of a trial step."""
+        self.temperature = temperature
+        self.vocab_size = vocab_size  # the tokenizer's, since ids beyond it are never sampled
+        self.sampled = torch.zeros(vocab_size, dtype=torch.long, device=device)
+        self.advantages = torch.zeros(vocab_size, device=device)
+
+    def terms(self, tokens: Tensor, targets: Tensor, positions: Tensor | None, loss: HeadLoss) -> dict[str, Tensor]:
+        """Leave out a model's own terms, which would take the targets for ids."""
+        return loss(decode(self.model, tokens, positions), targets)
+
+    def summed_terms(self, hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        """Return the loss of one chunk, summed over its sampled tokens."""
+        index = targets.clamp(min=0)
+        logits = self.logits(hidden)[:, : self.vocab_size] / self.temperature
+        losses = self.advantages[index] * F.cross_entropy(logits, self.sampled[index], reduction="none")
+        return {"loss": torch.where(targets != IGNORED, losses, 0.0).sum()}
+
+    def load(self, groups: list[Group]) -> Batch:
+        """Return a batch with a row for each reply of the groups that have a signal. The others' advantages are 0."""
+        tokens = []
+        targets = []
+        sampled: list[int] = []
+        advantages = []
+        for group in (group for group in groups if group.has_signal):
+            for reply, reward in zip(group.replies, group.rewards, strict=True):
+                indices = range(len(sampled), len(sampled) + len(reply.ids))
+                tokens.append(torch.tensor(group.prompt + reply.ids[:-1]))
+                targets.append(torch.tensor([IGNORED] * (len(group.prompt) - 1) + list(indices)))
+                sampled += reply.ids
+                advantages += [(reward - fmean(group.rewards)) / stdev(group.rewards)] * len(reply.ids)
+        # The step divides by the batch's targets, but the groups that were left out count in the mean too.
+        computed = len(sampled) / sum(len(reply.ids) for group in groups for reply in group.replies)
+        self.sampled = self.sampled.new_tensor(sampled)
+        self.advantages = self.advantages.new_tensor(advantages) * computed
+        return Batch(pad_sequence(tokens, True), pad_sequence(targets, True, IGNORED), None)
 
 
 class Grpo(ChatTuning):
@@ -59,32 +127,28 @@ class Grpo(ChatTuning):
 
     def update(self, lr_multiplier: float, weight_decay_multiplier: float) -> dict[str, Any]:
         """Change the weights only after a signal, or momentum and weight decay would still move them."""
-        if any(group.has_signal for group in self.groups):
-            return self.train_step.update(lr_multiplier, weight_decay_multiplier)
-        return self.train_step.skip_update(lr_multiplier, weight_decay_multiplier)
+        has_signal = any(group.has_signal for group in self.groups)
+        update = self.train_step.update if has_signal else self.train_step.skip_update
+        return update(lr_multiplier, weight_decay_multiplier)
 
     def roll_out(self, questions: list[Question], temperature: float, seed: int, group_size: int) -> list[Group]:
-        """Return a group for each question, on all ranks. Each does its share, and a reward that fails stops all."""
+        """Return a group of rewarded replies to each question, on all ranks."""
         # No top-k, top-p or penalty, since the loss is that of the model's own distribution.
         kept = self.plan.config.generation.model_dump(include={"max_new_tokens", "stop", "batch_size"})
         settings = GenerationConfig(temperature=temperature, seed=seed, **kept)
-        first = len(questions) * self.world.rank // self.world.size
-        mine = questions[first : len(questions) * (self.world.rank + 1) // self.world.size]
-        prompts = [self.questions.encode(question) for question in mine]
-        with self.evaluating(), in_lockstep(self.model, self.world):
-            replies = complete(self.model, self.plan.tokenizer, prompts, settings, group_size, first)
-        groups = []
-        failure = None
-        try:
-            for question, prompt, group in zip(mine, prompts, replies, strict=True):
-                groups.append(Group(prompt.ids, group, [apply_reward(self.reward, question, each) for each in group]))
-        except RunError as error:
-            failure = error
-        shares = self.world.all_gather((groups, failure))
-        for _, error_of_rank in shares:
-            if error_of_rank:
-                raise failure or error_of_rank
-        return [group for share, _ in shares for group in share]
+        tokenizer = self.plan.tokenizer
+        seq_len = self.plan.config.model.seq_len
+        prompts = [encode_question(question, tokenizer, self.questions.encoder, seq_len) for question in questions]
+        indices = range(len(questions))
+        with self.evaluating():
+            work = partial(complete, self.model, tokenizer, prompts, settings, group_size, "")
+            replies = share(work, indices, self.model, self.world)
+
+        def reward(mine: range) -> list[list[float]]:
+            return [[apply_reward(self.reward, questions[index], each) for each in replies[index]] for index in mine]
+
+        rewards = share(reward, indices, self.model, self.world)
+        return [Group(prompts[index].ids, replies[index], rewards[index]) for index in indices]
 
     def _measure(self, groups: list[Group]) -> dict[str, float]:
         replies = [reply for group in groups for reply in group.replies]
@@ -102,10 +166,11 @@ class Grpo(ChatTuning):
         sets = {name: self.roll_out(questions, 0, 0, 1) for name, questions in self.questions.validation.items()}
         values = self._measure([group for groups in sets.values() for group in groups])
         values |= {f"{name}/reward": self._measure(groups)["reward"] for name, groups in sets.items() if name}
-        return {f"validation/{key}": value for key, value in (values | {"loss": 0 - values["reward"]}).items()}
+        values["loss"] = 0 - values["reward"]  # never -0.0
+        return {f"validation/{key}": value for key, value in values.items()}
 
     def describe(self, metrics: Metrics, group: str) -> str:
-        """Put the reward and the replies into a few words, and say if the step has taught nothing."""
+        """Format the reward and the replies for the console."""
         prefix = "grpo" if group == "train" else group
         words = f"reward {metrics[f'{prefix}/reward']:.3f}, {metrics[f'{prefix}/thinking_fraction']:.0%} think"
         words += f", {metrics[f'{prefix}/cut_off_fraction']:.0%} cut off"

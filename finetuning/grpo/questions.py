@@ -2,18 +2,16 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from config import Config, UserError
 from data import BadRecord, Corpus, Cursor, RecordFormat
-from generation.continuation import Prompt
-from generation.conversations import FieldNames, Question, Row, conversation_text, question_text, read_question
-from generation.replies import encode_conversation
+from evaluation.answers import encode_question
+from generation.conversations import Question, Row, conversation_text, header_columns, question_text, read_question
 from launch import Plan
 from tokenizer import Tokenizer
 from tokenizer.chat import ChatEncoder
@@ -26,19 +24,18 @@ class QuestionFormat(RecordFormat):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.names = FieldNames.of(config.data)
-        self.columns = self.names.columns()
+        self.columns = header_columns(config.data)
 
     def read(self, record: Any, text_key: str, location: object) -> Question | None:
         """Return a row's question, or None if a field says not to learn it."""
         assert self.config.grpo
-        row = Row(record, self.names)
+        row = Row(record, self.config.data)
         if not row.is_learned():
             return None
-        if row.find("choices", "options") or (row.find("a") and row.find("b") and not self.names.question):
+        if row.find("choices", "options") or ("a" in row and "b" in row and not row.question_keys):
             raise BadRecord("grpo cannot learn from choices. Put them into the question, and make the answer a text")
         needs_answer = self.config.grpo.reward in ("exact_match", "last_number")
-        return read_question(record, self.names, needs_answer)._replace(location=str(location))
+        return read_question(row, needs_answer)._replace(location=str(location))
 
     def texts(self, document: Question) -> list[str]:
         """Return the prompt and the answer."""
@@ -54,10 +51,7 @@ class QuestionFormat(RecordFormat):
 
     def held_out_before_format_4(self, documents: list[Question]) -> list[Question]:
         """Return the 2% of the questions that have the lowest hashes, and at most 256."""
-        by_hash = {}
-        for question in documents:
-            texts = [text for turn in question.turns for text in (turn.reasoning, turn.content) if text]
-            by_hash[hashlib.sha256("\0".join(texts).encode()).digest()] = question
+        by_hash = {hashlib.sha256(conversation_text(each.turns, "\0").encode()).digest(): each for each in documents}
         count = min(max(1, round(0.02 * len(by_hash))), MOST_HELD_OUT)
         return [by_hash[digest] for digest in sorted(by_hash)[:count]]
 
@@ -66,42 +60,37 @@ class Questions:
     """A run's questions, in memory. One that leaves no room for a reply is a bad record."""
 
     def __init__(self, plan: Plan) -> None:
-        self.config = plan.config
+        self.plan = plan
         self.encoder = ChatEncoder(plan.tokenizer, plan.description.date)
         self.train = [self._read(corpus) for corpus in plan.splits.train]
-        limit = None if self.config.data.validation else MOST_HELD_OUT
+        limit = None if plan.config.data.validation else MOST_HELD_OUT
         self.validation = {corpus.name: self._read(corpus)[:limit] for corpus in plan.splits.validation}
-
-    def encode(self, question: Question) -> Prompt:
-        """Return a question's prompt."""
-        try:
-            return encode_conversation(self.encoder, question.turns, self.config.model.seq_len)
-        except BadRecord as problem:
-            raise UserError(f"{question.location}: {problem}. Raise model.seq_len, or remove the row.") from None
 
     def _read(self, corpus: Corpus) -> list[Question]:
         questions = []
-        skips = [UserError] if self.config.data.on_bad_record == "skip" else []
         for question in corpus.documents():
-            with suppress(*skips):
-                self.encode(question)
+            try:
+                encode_question(question, self.plan.tokenizer, self.encoder, self.plan.config.model.seq_len)
                 questions.append(question)
+            except UserError:
+                if self.plan.config.data.on_bad_record != "skip":
+                    raise
         if not questions:
             raise corpus.empty_error()
         return questions
 
     def summary(self) -> dict[str, str]:
         """Return the lines of the start-up summary that count questions in place of tokens."""
-        assert self.config.grpo
-        group_size = self.config.grpo.group_size
+        config = self.plan.config
+        assert config.grpo
         return {
-            "batch": f"{self.config.training.batch_size} questions per step, with {group_size} replies to each",
+            "batch": f"{config.training.batch_size} questions per step, with {config.grpo.group_size} replies to each",
             "corpus": f"{sum(map(len, self.train)):,} questions",
             "time": "depends on the replies. The counts of tokens are for replies that fill the context.",
         }
 
 
-class QuestionStream:
+class QuestionStream(Iterator[tuple[list[Question], list[Cursor]]]):
     """Yields each step's questions, with the cursors after them. A cursor counts each question as one token."""
 
     def __init__(self, plan: Plan, questions: list[list[Question]], cursors: Sequence[Cursor]) -> None:
@@ -122,12 +111,9 @@ class QuestionStream:
             epoch += 1
             start = 0
 
-    def __iter__(self) -> Self:
-        return self
-
     def __next__(self) -> tuple[list[Question], list[Cursor]]:
         batch: list[Question] = []
-        owed = np.array([cursor.owed for cursor in self.cursors])
+        owed = np.array([cursor.owed for cursor in self.cursors], float)
         for _ in range(self.plan.config.training.batch_size):
             source = owed.argmax()  # the one that is furthest behind its share
             batch += islice(self.sources[source], 1)

@@ -78,7 +78,7 @@ def test_gsm8k_answers_are_found_as_by_the_harness(text):
 
 
 def test_pass_at_k_and_the_standard_errors(tokenizer, tmp_path, monkeypatch):
-    def complete(model, tokenizer, prompts, settings, samples, progress):
+    def complete(model, tokenizer, prompts, settings, samples, progress, indices):
         answers = ["yy", "yn", "nn", "nn"] if settings.temperature else "yyyn"
         return [[Reply(answer=answer, cut_off=answer == "n") for answer in group] for group in answers]
 

@@ -8,7 +8,7 @@ from fixtures import lively_model, prose
 
 from config import GenerationConfig, ModelConfig
 from evaluation.items import Item
-from evaluation.likelihood import encode_item, score_requests
+from evaluation.likelihood import encode_item, predict, score_requests
 from evaluation.scoring import Scorer
 from interop.transformers_model import TransformersModel
 from model import build_model
@@ -81,7 +81,7 @@ def test_a_prompt_is_read_once_for_all_its_choices(tokenizer):
 
 def test_accuracy_its_normalisation_and_its_error(tokenizer, monkeypatch):
     results = [[[1.0, 1], [2.0, 1]]] * 4
-    monkeypatch.setattr("evaluation.scoring.score_requests", lambda *_: results)
+    monkeypatch.setattr("evaluation.likelihood.score_requests", lambda *_: results)
     scores = Scorer(lively_model(), tokenizer, GenerationConfig()).score(
         "", [Item(["q"], ["a", "bbb"], answer) for answer in (0, 0, 0, 1)]
     )
@@ -90,7 +90,7 @@ def test_accuracy_its_normalisation_and_its_error(tokenizer, monkeypatch):
 
 def test_a_rank_scores_only_its_own_items(tokenizer):
     scorer = Scorer(lively_model(seq_len=96), tokenizer, GenerationConfig())
-    parts = [scorer.predict("", ITEMS[rank::3]) for rank in range(3)]
+    parts = [predict(scorer.model, tokenizer, 2048, "", ITEMS[rank::3]) for rank in range(3)]
 
     def all_gather(mine):
         assert mine == parts[1]

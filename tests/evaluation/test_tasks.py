@@ -4,13 +4,12 @@ import re
 import pytest
 from fixtures import series, write_jsonl
 
-from config import UserError
+from config import DataConfig, UserError
 from evaluation import evaluate_model
 from evaluation.items import Item
 from evaluation.likelihood import encode_item
 from evaluation.report import format_results
 from evaluation.tasks import load_tasks
-from generation.conversations import FieldNames
 from training import train_model
 
 HELLASWAG = {"activity_label": "Art", "ctx_a": "[header] Paint [title] Go.", "ctx_b": "he", "endings": ["a [x] b", "c"]}
@@ -99,12 +98,12 @@ def test_a_bad_item_names_its_line(tmp_path, row, message):
 
 
 def test_named_fields_apply_to_the_files_that_have_them(tmp_path):
-    names = FieldNames(["story", "problem"], "key")
+    data = DataConfig(question_key=["story", "problem"], answer_key="key")
     row = {"problem": "q", "story": "Mira owns a red kite.", "choices": ["a", "b"], "key": 1}
-    assert items_of(tmp_path, [row], names=names) == [Item(["Mira owns a red kite.\n\nq"], ["a", "b"], 1)]
-    assert items_of(tmp_path, [CHOICE], names=names) == [SECOND]
+    assert items_of(tmp_path, [row], data=data) == [Item(["Mira owns a red kite.\n\nq"], ["a", "b"], 1)]
+    assert items_of(tmp_path, [CHOICE], data=data) == [SECOND]
     with pytest.raises(UserError, match="data.question_key"):  # and not the question without its story
-        items_of(tmp_path, [row], names=FieldNames(["stroy", "problem"], "key"))
+        items_of(tmp_path, [row], data=DataConfig(question_key=["stroy", "problem"], answer_key="key"))
 
 
 def test_a_number_that_is_both_an_index_and_a_choice_is_refused(tmp_path):

@@ -17,7 +17,7 @@ from evaluation import evaluate_model
 from experiments.dry_run import dry_run
 from finetuning.grpo.rewards import REWARDS, apply_reward
 from generation import Reply, reply
-from generation.conversations import FieldNames, read_question
+from generation.conversations import Row, read_question
 from interop import export_model, load_model
 from training import Trainer, train_model
 
@@ -67,7 +67,7 @@ def test_the_loss_and_its_gradient_are_those_of_a_loop_without_dropout(configure
     changes = {"training__init_from": str(tmp_path / "base"), "model__dropout": 0.5, "data__validation": validation}
     step = Trainer(configure(grpo=grpo, training__micro_batch_size=4, **changes), reward=reward).method
     model = copy.deepcopy(step.model).eval()
-    loss = step.forward_backward([read_question(QUESTIONS[n], FieldNames()) for n in (0, 1, 12, 3)], 1)["train/loss"]
+    loss = step.forward_backward([read_question(Row(QUESTIONS[n])) for n in (0, 1, 12, 3)], 1)["train/loss"]
     groups = step.groups
 
     terms = []
@@ -210,7 +210,7 @@ def test_a_question_that_leaves_no_room_is_a_bad_record(configure, tmp_path):
 
 
 def test_a_reply_that_was_cut_off_earns_nothing_for_being_right():
-    question = read_question({"question": "q", "answer": 1}, FieldNames())
+    question = read_question(Row({"question": "q", "answer": 1}))
     for reward in (*REWARDS.values(), lambda row, reply: "1" in reply):
         assert [apply_reward(reward, question, Reply(answer="1", cut_off=cut)) for cut in (False, True)] == [1, 0]
     assert apply_reward(lambda row, reply: -len(reply), question, Reply(answer="1 and 1")) == -7

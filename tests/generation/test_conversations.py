@@ -9,7 +9,7 @@ import pytest
 
 from config import DataConfig, UserError
 from data import BadRecord
-from generation.conversations import FieldNames, question_text, read_conversation, read_question
+from generation.conversations import Row, question_text, read_conversation, read_question
 from tokenizer import Tokenizer
 from tokenizer.chat import ChatEncoder
 
@@ -32,7 +32,7 @@ def shown(tokenizer):
 
     def show(record, template=None, **settings):
         conventions = dataclasses.replace(tokenizer.conventions, **({"chat_template": template} if template else {}))
-        turns = read_conversation(record, names_of(**settings))
+        turns = read_conversation(Row(record, DataConfig(**settings)))
         if not turns:
             return None
         ids, loss_mask = ChatEncoder(Tokenizer(tokenizer.definition, conventions)).encode(turns)
@@ -46,10 +46,6 @@ def shown(tokenizer):
         return text
 
     return show
-
-
-def names_of(**settings):
-    return FieldNames.of(DataConfig.model_construct(**settings))
 
 
 THOUGHT = "<s><user>q<ai>⟦<think>hm</think>a</s>⟧"
@@ -132,7 +128,7 @@ def test_running_text_that_is_not_used_is_refused_with_the_way_to_name_it(shown,
     record = {"story": text, "question": "q", "answer": "a"}
     for read in (read_conversation, read_question):
         with pytest.raises(BadRecord, match="'story' holds text.*data.question_key"):
-            read(record, FieldNames())
+            read(Row(record))
     assert shown(record, question_key=["story", "question"]) == f"<s><user>{text}\n\nq<ai>⟦a</s>⟧"
     with pytest.raises(BadRecord, match="'story' holds text"):
         shown(record, question_key=["misspelt", "question"])
@@ -141,7 +137,7 @@ def test_running_text_that_is_not_used_is_refused_with_the_way_to_name_it(shown,
 
 def test_a_list_of_running_texts_is_refused_too():
     with pytest.raises(BadRecord, match="'stories' holds text"):
-        read_question({"stories": [STORY], "question": "q", "answer": "a"}, FieldNames())
+        read_question(Row({"stories": [STORY], "question": "q", "answer": "a"}))
 
 
 def test_a_passage_is_read_and_labels_and_copies_are_no_running_text(shown, capsys):
@@ -169,17 +165,17 @@ def test_unused_text_in_a_turn_is_refused_too(shown):
     ],
 )
 def test_a_row_gives_the_same_prompt_and_answer_as_a_chat_and_as_a_question(record, settings):
-    names = names_of(**settings, reasoning_separator="####")
-    turns, question = read_conversation(record, names), read_question(record, names)
+    row = Row(record, DataConfig(**settings, reasoning_separator="####"))
+    turns, question = read_conversation(row), read_question(row)
     assert question.turns == list(turns[:-1]) and question.answer == question.row["answer"] == turns[-1].content == "5"
     assert question_text(question.turns).encode() == question_text(turns).encode()
 
 
 def test_a_question_may_have_a_number_or_no_answer_and_never_shows_its_solution():
-    assert read_question({"question": "q", "answer": 5.0, "solution": STORY}, FieldNames()).answer == "5"
-    assert read_question({"question": "q", "answer": {"a": 1}}, FieldNames(), False).row["answer"] == {"a": 1}
+    assert read_question(Row({"question": "q", "answer": 5.0, "solution": STORY})).answer == "5"
+    assert read_question(Row({"question": "q", "answer": {"a": 1}}), False).row["answer"] == {"a": 1}
     with pytest.raises(BadRecord, match="data.answer_key"):
-        read_question({"question": "q", "result": 5}, FieldNames())
+        read_question(Row({"question": "q", "result": 5}))
 
 
 def test_a_template_that_opens_a_turn_with_an_empty_thought(shown):

@@ -143,14 +143,9 @@ def test_a_message_that_does_not_fit_is_refused_and_the_chat_goes_on(tokenizer):
     assert [turn.role for turn in chat.messages] == ["user", "assistant"]
 
 
-@pytest.mark.parametrize("terminal", [True, False])
-def test_thinking_is_dim_only_in_a_terminal_and_text_cannot_drive_it(capsys, monkeypatch, terminal):
-    monkeypatch.setattr("sys.stdout.isatty", lambda: terminal)
-    monkeypatch.delenv("NO_COLOR", raising=False)
+def test_text_cannot_drive_the_terminal(capsys):
     show(["<think>", "hm", "</think>", "yes\x1b[2J"])
-    output = capsys.readouterr().out
-    assert ("\x1b[2mhm\x1b[0m" in output) == ("\x1b" in output) == terminal
-    assert output.endswith(("\x1b[0m" if terminal else "</think>") + "yes\\x1b[2J\n")
+    assert capsys.readouterr().out == "<think>hm</think>yes\\x1b[2J\n"
 
 
 def test_the_chat_knows_its_commands(trained_run, capsys, monkeypatch):
@@ -166,4 +161,4 @@ def test_the_chat_knows_its_commands(trained_run, capsys, monkeypatch):
     generate_command(trained_run, "--chat", "--system", "Be brief.")
     assert histories == [["Be brief.", "Hello"], ["Be brief.", "Hello", "/usr/bin"], ["Be brief.", "Again"]]
     errors = capsys.readouterr().err
-    assert errors.count("/reset  Forget") == 2 and "There is no command /rest." in errors
+    assert errors.count("/reset forgets") == 2 and "There is no command /rest." in errors
