@@ -11,15 +11,7 @@ def main() -> None:
     """Read the command line, and run."""
     parser = argparse.ArgumentParser(description=__doc__)
     add_settings_arguments(parser)
-    parser.add_argument(
-        "--show",
-        type=count,
-        nargs="?",
-        const=1,
-        default=0,
-        metavar="N",
-        help="show N examples, and mark the tokens that count in the loss",
-    )
+    parser.add_argument("--show", type=count, nargs="?", const=1, default=0, metavar="N", help="show N examples")
     parser.add_argument("--limit", type=count, metavar="N", help="describe only the first N documents of each source")
     parser.add_argument("--clean", action="store_true", help="remove what was downloaded, and nothing else")
     parser.add_argument("--tokenize", metavar="DIR", help="write the training data as token files, for data.train=DIR")
@@ -30,15 +22,18 @@ def main() -> None:
         parser.error("--tokenize needs the name of a folder")
     config = get_config(arguments.config, arguments.set)
 
-    from experiments.preparation import clean, prepare
+    from data.origin import remove_downloads
+    from experiments.preparation import prepare
     from experiments.tokenizing import tokenize
 
-    if arguments.tokenize:
-        lines = tokenize(config, Path(arguments.tokenize).expanduser())
+    if arguments.clean:
+        removed = [f"removed {path}" for path in remove_downloads(config.data)]
+        print("\n".join(removed) or "There are no unchanged downloads to remove.")
+    elif arguments.tokenize:
+        print("\n".join(tokenize(config, Path(arguments.tokenize).expanduser())))
     else:
-        lines = clean(config) if arguments.clean else prepare(config, arguments.show, arguments.limit)
-    for line in lines:
-        print(line, flush=True)
+        for line in prepare(config, arguments.show, arguments.limit):
+            print(line, flush=True)
 
 
 if __name__ == "__main__":

@@ -4,11 +4,10 @@
     parts     | 1 | 2 | 0 | 2 | 0 | 1 | 0 | 1 | 2 | 1 | 2 | 0 | 2 | 0 | 1 |   each belongs to one section
     sections  Each is a sample from all over the corpus. An epoch visits them in a seeded order.
     shards    A section is one shard of 12 MB. With files that cannot seek, it is larger, and gives several.
-    tokens    A shard loses what is held out or copies validation text, is tokenized, and is kept in the cache.
+    tokens    A shard loses its validation text, is tokenized, and is cached. No shard depends on the seed.
     rows      Each epoch shuffles a shard's documents, cuts them into rows at a new offset, and shuffles the rows.
 
-No shard depends on the seed, so epochs, ranks and runs share the cache. A `Cursor` names a shard, and counts in it.
-`corpus.py` makes the shards, `shards.py` their tokens, and `stream.py` the batches. `splits.py` opens a run's data.
+`splits.py` opens a run's data, `corpus.py` makes the shards, `shards.py` their tokens, and `stream.py` the batches.
 """
 
 from data.batch import Batch

@@ -38,12 +38,12 @@ class Batch:
         return Batch(take(self.tokens, 0), take(self.targets, IGNORED), positions)
 
 
-def pack_whole(row: np.ndarray, lengths: np.ndarray, seq_len: int, first: int = 0) -> Iterator[tuple[np.ndarray, int]]:
-    """Cut a long row between its documents, from the `first` on. Yield (row, next document's index)."""
+def pack_whole(row: np.ndarray, lengths: np.ndarray, seq_len: int, first: int) -> Iterator[tuple[np.ndarray, int, int]]:
+    """Cut a long row between documents, from the `first` on. Yield each row with the range of its documents."""
     edges = np.cumsum([0, *lengths])
     while first < len(lengths):
         end = int(np.searchsorted(edges, edges[first] + seq_len + 1, side="right")) - 1
-        yield row[:, edges[first] : edges[end] - 1], end
+        yield row[:, edges[first] : edges[end] - 1], first, end
         first = end
 
 

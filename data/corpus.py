@@ -2,15 +2,15 @@
 
 import hashlib
 import heapq
+import math
 import pickle
-import shutil
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate, chain
+from itertools import accumulate
 from operator import itemgetter
-from tempfile import SpooledTemporaryFile, gettempdir
+from tempfile import SpooledTemporaryFile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,8 +38,17 @@ class Shard(NamedTuple):
     start: float
     end: float
     is_last: bool
+    number: int = 0  # in the section
     bad: int = 0  # records
     repaired: int = 0
+
+
+class Sample(NamedTuple):
+    """The first shard's documents, the fraction of the corpus that they are, and its count of bad records."""
+
+    documents: list[Document]
+    fraction: float
+    bad: int
 
 
 def permutation(count: int, *keys: int) -> np.ndarray:
@@ -70,6 +79,7 @@ class Corpus:
         self.weight = weight
         self.starts = [0, *accumulate(source.size for source in sources)]
         self.size = self.starts[-1]
+        self.identities = {source.identity for source in sources}
         self.has_size = all(source.has_size for source in sources)
 
     @cached_property
@@ -90,31 +100,33 @@ class Corpus:
     def parts_of(self, section: int) -> list[Part]:
         """Cut the corpus into equal stretches, and return the parts that begin in the section's share of each."""
         stretches = self.sources[0].side_by_side
+        shares = stretches * self.sections
         parts = []
         for stretch, turn in enumerate(np.random.RandomState(0).randint(self.sections, size=stretches).tolist()):
             share = stretch * self.sections + (section + turn) % self.sections
-            start, end = (self.size * edge // (stretches * self.sections) for edge in (share, share + 1))
+            start = self.size * share // shares
+            end = self.size * (share + 1) // shares
             for index in range(bisect_right(self.starts, start) - 1, bisect_left(self.starts, end)):
                 source = self.sources[index]
-                offsets = (max(0, start - self.starts[index]), min(source.size, end - self.starts[index]))
-                first, last = (-(-offset * source.parts // max(1, source.size)) for offset in offsets)  # rounded up
-                parts += [(source, number) for number in range(first, last)]
+                first = math.ceil((start - self.starts[index]) * source.parts / max(1, source.size))
+                last = math.ceil((end - self.starts[index]) * source.parts / max(1, source.size))
+                parts += [(source, part) for part in range(max(0, first), min(last, source.parts)) if source.size]
         return parts
 
-    def shards(self, section: int) -> Iterator[Shard]:
-        """Yield all of a section's documents. If it is too large to shuffle at once, interleave its parts."""
+    def shards(self, section: int) -> Generator[Shard, None, None]:
+        """Yield a section's shards. It is read into a temporary file, some shards at a time, and dealt out to them."""
         parts = self.parts_of(section)
         at_once = SHARD_BYTES * (4 if self.sources[0].is_remote else SHARDS_AT_ONCE)
         shard_bytes = SHARD_BYTES * min(1, 2 * self.scale)  # a mixture takes the memory of two single corpora
         readers = self.sources[0].side_by_side if size_of(parts) > at_once / 8 else 1
         counts: Counter[str] = Counter()
+        reported: Counter[str] = Counter()
         stream = heapq.merge(*(self._paced(parts[n::readers], counts) for n in range(readers)), key=itemgetter(0))
-        start = 0.0
-        is_last = False
-        while not is_last:
-            before = counts.copy()
-            uses_disk = readers > 1 and shutil.disk_usage(gettempdir()).free > 8 * at_once
-            with SpooledTemporaryFile(SHARD_BYTES if uses_disk else 0) as spool:  # 0 keeps it in memory
+        number = 0
+        end = 0.0
+        is_read = False
+        while not is_read:
+            with SpooledTemporaryFile(SHARD_BYTES if readers > 1 else 0) as spool:  # 0 keeps it in memory
                 offsets = []
                 length = 0
                 for _, size, document in stream:
@@ -125,30 +137,33 @@ class Corpus:
                         break
                 for source, _ in parts:
                     source.check_unchanged()
-                self._check_counts(counts, least=0)
-                is_last = length < at_once
-                end = 1.0 if is_last else min(1.0, counts["bytes"] / size_of(parts))
-                places = np.array(offsets)[permutation(len(offsets), 0)]
-                piles = np.array_split(places, max(1, round(length / shard_bytes)))
+                self._check_counts(counts)
+                is_read = length < at_once
+                start = end
+                end = 1.0 if is_read else min(1.0, counts["bytes"] / size_of(parts))
+                shuffled = np.array(offsets)[permutation(len(offsets), 0)]
+                piles = np.array_split(shuffled, max(1, round(length / shard_bytes)))
                 edges = np.linspace(start, end, len(piles) + 1).tolist()
                 for index, pile in enumerate(piles):
                     documents = []
                     for offset in np.sort(pile).tolist():
                         spool.seek(offset)
                         documents.append(pickle.load(spool))  # from this process's own file, which has no name
-                    new = counts - before if index == 0 else Counter()
-                    ends_section = is_last and index == len(piles) - 1
-                    yield Shard(documents, edges[index], edges[index + 1], ends_section, new["bad"], new["repaired"])
-            start = end
+                    is_last = is_read and index == len(piles) - 1
+                    new = counts - reported
+                    yield Shard(documents, edges[index], edges[index + 1], is_last, number, new["bad"], new["repaired"])
+                    reported += new
+                    number += 1
 
     def _paced(self, parts: list[Part], counts: Counter[str]) -> Iterator[tuple[float, int, Document]]:
         """Yield (fraction read, length, document). Merging by the fraction makes all readers end together."""
         size = size_of(parts)
         total = 0
-        for document in chain.from_iterable(self.read(*part, counts) for part in parts):
-            length = self.format.length(document) + DOCUMENT_OVERHEAD
-            yield total / size, length, document
-            total += length
+        for source, part in parts:
+            for document in self.read(source, part, counts):
+                length = self.format.length(document) + DOCUMENT_OVERHEAD
+                yield total / size, length, document
+                total += length
 
     def read(self, source: Source, part: int, counts: Counter[str]) -> Iterator[Document]:
         """Yield the documents of a part, and add to the `counts` of its records and bytes."""
@@ -180,7 +195,7 @@ class Corpus:
                 self._check_counts(counts, least=10_000)  # one bad stretch at the start is not enough
         counts["bytes"] += int((1 - done) * part_size)
 
-    def _check_counts(self, counts: Counter[str], least: int) -> None:
+    def _check_counts(self, counts: Counter[str], least: int = 0) -> None:
         if counts["bad"] > max(10, self.config.max_bad_share * max(counts["records"], least)):
             share = f"{counts['bad']} of {counts['records']} records are bad"
             raise UserError(f"{share}, which is over data.max_bad_share. The first is {self.first_bad}")
@@ -195,19 +210,28 @@ class Corpus:
                 for group in self.groups(self.read(source, part, counts)):
                     source.check_unchanged()
                     yield from self.usable(group)
-        self._check_counts(counts, least=0)
+        self._check_counts(counts)
 
     def groups(self, documents: Iterable[Document]) -> Iterator[list[Document]]:
         """Yield the documents in lists of about `GROUP_LENGTH` characters."""
         return grouped(documents, GROUP_LENGTH, lambda document: self.format.length(document) + DOCUMENT_OVERHEAD)
 
+    def texts(self, documents: Iterable[Document]) -> list[str]:
+        """Return all the text of the documents."""
+        return [text for document in documents for text in self.format.texts(document)]
+
+    def length(self, documents: Iterable[Document]) -> int:
+        """Count the characters of the documents."""
+        return sum(map(self.format.length, documents))
+
     @cached_property
-    def sample(self) -> tuple[Shard, float]:
-        """The first shard, which depends on no seed, and the fraction of the corpus that it is."""
+    def sample(self) -> Sample:
+        """The first shard, from which sizes are estimated and documents are held out."""
         for section in range(self.sections):
             shard = next(self.shards(section))
             if shard.content:
-                return shard, shard.end * (size_of(self.parts_of(section)) / self.size if self.sections > 1 else 1)
+                of_corpus = size_of(self.parts_of(section)) / self.size if self.sections > 1 else 1
+                return Sample(shard.content, shard.end * of_corpus, shard.bad)
         raise self.empty_error()
 
     def empty_error(self) -> UserError:

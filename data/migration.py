@@ -1,4 +1,4 @@
-"""Recognising the data of a run that format 1, 2 or 3 began, and finding the documents that it never trained on."""
+"""Runs that format 1, 2 or 3 began: recognising their data, their held-out documents and their place."""
 
 import hashlib
 from collections import Counter
@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from config import UserError
-from data.copies import HeldOut, Keys, short_hash
-from data.corpus import FINGERPRINT_BYTES, Corpus
+from data.corpus import FINGERPRINT_BYTES, Corpus, permutation
 from data.finding import METADATA_FILE, list_files
+from data.held_out import HeldOut, Keys, short_hash
 from data.opening import Opener
 from data.readers import open_file, read_json_lines
 from data.readers.file import File, ending_of
 from data.readers.text import TextFile
 from data.records import Document
+from data.shards import ShardLoader
 from data.sources import InMemory, PartRecords, ReadOptions, Source
 
 SAMPLE_LENGTH = 32_000_000  # characters, of which those with the lowest hashes were held out
@@ -28,7 +29,7 @@ CODE = (
 
 
 class OlderOpener(Opener):
-    """A folder gave only the files with some `endings`, and <|endoftext|> was text."""
+    """Opens files as older releases did: a folder gave only some `endings`, and <|endoftext|> was text."""
 
     endings = DATA
     text_class = TextFile
@@ -46,7 +47,7 @@ class OlderOpener(Opener):
 
 
 class Format1Text(TextFile):
-    """A file was one part unless its lines were documents, and no document was too long."""
+    """A text file in format 1, which cut no document, and had one part unless each line was a document."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -66,7 +67,8 @@ def reopen(opener: Opener, entries: Any, validation: Sequence[Corpus], stored: d
     """Return the corpus as the older release read it, or None if the `stored` entry is not about these sources."""
     older = OlderOpener(opener.format, opener.commits)
     older.text_class = TextFile if "version" in stored else Format1Text
-    for older.endings in (DATA, f"{DATA} .arrow .feather", CODE):
+    for endings in (DATA, f"{DATA} .arrow .feather", CODE):
+        older.endings = endings
         try:
             corpus = Corpus(older.open_training(entries, validation if "version" in stored else ()), opener.format, "")
         except UserError:
@@ -80,7 +82,7 @@ def reopen(opener: Opener, entries: Any, validation: Sequence[Corpus], stored: d
 
 
 def recover_held_out(corpus: Corpus, stored: dict[str, Any], keys: Keys) -> dict[str, HeldOut]:
-    """Return only documents that are sure to have been held out. That may be none."""
+    """Return the documents that are sure to have been held out, which may be none, by the hash of their `keys`."""
     cap = round(SAMPLE_LENGTH * stored.get("held_out_scale", 1))
     by_own_rule = corpus.format.held_out_before_format_4(corpus.documents())
     if by_own_rule is not None:
@@ -93,6 +95,22 @@ def recover_held_out(corpus: Corpus, stored: dict[str, Any], keys: Keys) -> dict
         is_exact &= "version" in stored or not corpus.format.columns  # format 1 knew fewer fields of a chat
         found = list(_choose(corpus, sample, cap)) if is_exact else []
     return {short_hash(keys.of(each.document)): each for each in found if keys.of(each.document)}
+
+
+def find_place(loader: ShardLoader, seed: int, epochs: float) -> tuple[int, int, int]:
+    """Return the `section`, the `shard` and the count `done` that lie at the same fraction of today's epoch."""
+    corpus = loader.corpus
+    position, fraction = divmod(epochs % 1 * corpus.sections, 1)
+    if not corpus.has_size:
+        return int(position), 0, 0
+    section = int(permutation(corpus.sections, seed, int(epochs))[int(position)])
+    shard = next(each for each in corpus.shards(section) if each.end > fraction)
+    encoded = next(loader.shards(section, shard.number)).content
+    of_shard = (fraction - shard.start) / (shard.end - shard.start)
+    if corpus.format.keeps_whole:
+        return int(position), shard.number, int(of_shard * len(encoded.lengths))
+    targets = len(encoded.ids) - (len(encoded.lengths) if corpus.holds_ids else 1)
+    return int(position), shard.number, int(of_shard * targets / loader.seq_len) * loader.seq_len
 
 
 def _hash(corpus: Corpus, document: Document) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -38,32 +39,34 @@ class OrderedBatches:
     def _rows(self) -> Iterator[np.ndarray]:
         corpus = self.corpus
         seq_len = self.shape[1]
-        room = corpus.config.validation_max_tokens or 2**62
+        room = corpus.config.validation_max_tokens or sys.maxsize
         if corpus.holds_ids and corpus.config.validation_max_bytes:
             room = min(room, math.ceil(corpus.config.validation_max_bytes / BYTES_PER_TOKEN))
-        first_target = IGNORED if corpus.config.isolates_documents else self.tokenizer.bos_id
-        rest = between = np.zeros((3, 0), np.int32)
-        for documents in corpus.groups(islice(capped_documents(corpus), self.limit)):
+        rest = np.zeros((3, 0), np.int32)  # what did not fill a row
+        link = rest  # the column that leads from one group's last token to the next group's first
+        capped = capped_documents(corpus, corpus.config.validation_max_bytes)
+        for documents in corpus.groups(islice(capped, self.limit)):
             encoded = corpus.format.encode(documents, self.tokenizer, seq_len)
-            row = np.hstack((between, corpus.format.as_row(encoded, self.tokenizer)))
-            self._count(documents, row[:, :room], is_whole_text=row.shape[1] <= room and isinstance(documents[0], str))
+            row = np.hstack((link, corpus.format.as_row(encoded, self.tokenizer)))
+            is_text = isinstance(documents[0], str)
+            self._count(corpus.texts(documents), row[:, :room], is_whole_text=is_text and row.shape[1] <= room)
             row = row[:, :room]
             room -= row.shape[1]
             if corpus.format.keeps_whole:
-                yield from (packed for packed, _ in pack_whole(row, encoded.lengths, seq_len) if packed.size)
+                yield from (packed for packed, _, _ in pack_whole(row, encoded.lengths, seq_len, 0) if packed.size)
             else:
                 row = np.hstack((rest, row))
                 *full, rest = np.hsplit(row, range(seq_len, row.shape[1] + 1, seq_len))
                 yield from full
-            if isinstance(documents[0], str):  # the next group's first token is a target, too
-                between = np.array([[self.tokenizer.eos_id], [first_target], [0]], np.int32)
+            if is_text:
+                target = IGNORED if corpus.config.isolates_documents else self.tokenizer.bos_id
+                link = np.array([[self.tokenizer.eos_id], [target], [0]], np.int32)
             if not room:
                 break
         if rest.size:
             yield rest
 
-    def _count(self, documents: list[Document], row: np.ndarray, is_whole_text: bool) -> None:
-        texts = [text for document in documents for text in self.corpus.format.texts(document)]
+    def _count(self, texts: list[str], row: np.ndarray, is_whole_text: bool) -> None:
         targets = row[1, row[1] != IGNORED]
         size = len("".join(texts).encode()) if is_whole_text else self.tokenizer.count_bytes(targets)
         unknown = np.count_nonzero(targets == self.tokenizer.special_ids.get("<unk>"))
@@ -72,14 +75,14 @@ class OrderedBatches:
         self.documents += int(row[2].sum())
 
 
-def capped_documents(corpus: Corpus) -> Iterator[Document]:
-    """Yield the documents within `data.validation_max_bytes`. A corpus that has none is refused."""
-    room = corpus.config.validation_max_bytes or 2**62
+def capped_documents(corpus: Corpus, most_bytes: float | None) -> Iterator[Document]:
+    """Yield the documents within so many bytes, or all. A corpus that has none is refused."""
+    room = most_bytes or math.inf
     document = None
     for document in corpus.documents():
         size = len("".join(corpus.format.texts(document)).encode())
         if size >= room:
-            yield document.encode()[:room].decode(errors="ignore") if isinstance(document, str) else document
+            yield document.encode()[: int(room)].decode(errors="ignore") if isinstance(document, str) else document
             return
         room -= size
         yield document
@@ -89,17 +92,13 @@ def capped_documents(corpus: Corpus) -> Iterator[Document]:
 
 def validation_fingerprint(corpus: Corpus) -> str:
     """Hash what is scored. The text itself decides, so that its format does not matter, unless there is too much."""
-    config = corpus.config
-    if corpus.holds_ids:
-        spans = [(file.start, file.stop) for file in corpus.sources]  # type: ignore[attr-defined]
-        caps = (config.validation_max_bytes, config.validation_max_tokens)
-        return hashlib.sha256(repr((corpus.fingerprint, spans, caps)).encode()).hexdigest()
-    digest = hashlib.sha256(repr(config.validation_max_tokens).encode())
+    most_bytes = corpus.config.validation_max_bytes
+    digest = hashlib.sha256(repr(corpus.config.validation_max_tokens).encode())
     length = 0
-    for document in capped_documents(corpus):
-        digest.update(ascii(document if isinstance(document, str) else corpus.format.texts(document)).encode())
+    for document in capped_documents(corpus, most_bytes):
         length += corpus.format.length(document)
-        if length > HASHED_LENGTH:
-            digest.update(repr((corpus.fingerprint, config.validation_max_bytes)).encode())
+        if corpus.holds_ids or length > HASHED_LENGTH:
+            digest.update(repr((corpus.fingerprint, corpus.size, most_bytes)).encode())
             break
+        digest.update(ascii(document if isinstance(document, str) else corpus.format.texts(document)).encode())
     return digest.hexdigest()

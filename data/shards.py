@@ -2,15 +2,15 @@
 
 import hashlib
 import os
-import re
 import shutil
-import zipfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, Executor
+from concurrent.futures import Executor
 from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
+from zipfile import BadZipFile
 
 import numpy as np
 from filelock import FileLock
@@ -19,7 +19,7 @@ from data.corpus import Corpus, Shard
 from data.records import Document, Encoded
 from tokenizer import Tokenizer
 
-CACHE_FILE = re.compile(r"[0-9a-f]{64}\.shard(\.partial)?")
+CACHE_FILES = "[0-9a-f]" * 64 + ".shard*"
 NOT_IN_CACHE_KEY = {"train", "validation", "origin", "workers", "cache_dir", "cache_gb"}  # of the data settings
 
 
@@ -32,37 +32,38 @@ class Cache(NamedTuple):
     def get(self, name: str, make: Callable[[], Shard]) -> Shard:
         """Return the shard with this hash as its name. Whoever holds the lock makes it, and the others wait."""
         path = self.folder / f"{name}.shard"
+        shard = _read(path)
+        if shard:
+            return shard
         with ExitStack() as stack:
+            with suppress(OSError, NotImplementedError):  # a disk that is full, read-only or without locks
+                self.folder.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(FileLock(self.folder / f".lock-{name[0]}"))
             shard = _read(path)
-            if shard is None:
-                with suppress(OSError, NotImplementedError):  # a disk that is full, read-only or without locks
-                    self.folder.mkdir(parents=True, exist_ok=True)
-                    stack.enter_context(FileLock(self.folder / f".lock-{name[0]}"))
-                shard = _read(path)
-            if shard is None:
+            if not shard:
                 shard = make()
                 with suppress(OSError):
                     self._write(path, shard)
         return shard
 
     def _write(self, path: Path, shard: Shard) -> None:
-        """Write a shard, evicting the least recently used."""
+        """Write a shard, and remove the oldest ones to make room."""
         arrays: dict[str, Any] = shard.content._asdict() | {"place": np.array(shard[1:], float)}
         arrays["is_learned"] = np.packbits(arrays["is_learned"])
-        files = {file: file.stat() for file in self.folder.iterdir() if CACHE_FILE.fullmatch(file.name)}
-        used = sum(status.st_size for status in files.values())
+        files = sorted(self.folder.glob(CACHE_FILES), key=os.path.getmtime)
+        used = sum(map(os.path.getsize, files))
         most = min(self.most_bytes, (used + shutil.disk_usage(self.folder).free) / 4)  # the rest is for checkpoints
         used += sum(array.nbytes for array in arrays.values()) + 2000  # with the file's headers
-        for file in sorted(files, key=lambda file: files[file].st_mtime_ns):
-            if used > most:
-                file.unlink(missing_ok=True)
-                used -= files[file].st_size
+        while used > most:
+            if not files:
+                return
+            used -= files[0].stat().st_size
+            files.pop(0).unlink()
         unfinished = path.with_suffix(".shard.partial")
         try:
-            if used <= most:
-                with open(unfinished, "wb") as stream:
-                    np.savez(stream, **arrays)
-                unfinished.replace(path)
+            with open(unfinished, "wb") as file:
+                np.savez(file, **arrays)
+            unfinished.replace(path)
         finally:
             unfinished.unlink(missing_ok=True)
 
@@ -74,57 +75,50 @@ def _read(path: Path) -> Shard | None:
             ids = arrays["ids"]
             is_learned = np.unpackbits(arrays["is_learned"], count=len(ids)).view(bool)
             encoded = Encoded(ids, arrays["lengths"], is_learned, arrays["is_cut"])
-            start, end, is_last, bad, repaired = arrays["place"].tolist()
-    except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile):
+            start, end, is_last, number, bad, repaired = arrays["place"].tolist()
+    except (OSError, EOFError, ValueError, KeyError, BadZipFile):
         return None
-    with suppress(OSError):
-        os.utime(path)
-    return Shard(encoded, start, end, bool(is_last), int(bad), int(repaired))
+    return Shard(encoded, start, end, bool(is_last), int(number), int(bad), int(repaired))
 
 
 class ShardLoader:
-    """Gives a shard from the cache, or else reads it, and tokenizes it on the threads of `pool`."""
+    """Gives shards from the cache, or else reads them, and tokenizes them on the threads of `pool`."""
 
-    def __init__(
-        self, corpus: Corpus, tokenizer: Tokenizer, seq_len: int, cache: Cache | None, pool: Executor | None
-    ) -> None:
+    def __init__(self, corpus: Corpus, tokenizer: Tokenizer, seq_len: int, cache: Cache | None, pool: Executor) -> None:
         self.corpus = corpus
         self.tokenizer = tokenizer
         self.seq_len = seq_len
         self.cache = None if corpus.holds_ids else cache
-        self.map = pool.map if pool else map
-        self.is_closed = False
-        self._reader: Iterator[Shard] = iter(())
-        self._reader_at = (-1, 0)  # the section and the shard that it gives next
-        self._latest: dict[tuple[int, int], Shard] = {}  # all that a small corpus needs, in every epoch
-        recipe = (
-            (corpus.fingerprint, [source.version for source in corpus.sources], corpus.left_out),
-            (corpus.sections, corpus.scale, corpus.config.model_dump(exclude=NOT_IN_CACHE_KEY)),
-            (tokenizer.fingerprint, corpus.format.encoding_settings(tokenizer, seq_len)),
-        )
-        self._recipe = hashlib.sha256(repr(recipe).encode()).hexdigest()
+        self.pool = pool
+        data = (corpus.fingerprint, [source.version for source in corpus.sources], corpus.left_out)
+        settings = (corpus.sections, corpus.scale, corpus.config.model_dump(exclude=NOT_IN_CACHE_KEY))
+        encoding = (tokenizer.fingerprint, corpus.format.encoding_settings(tokenizer, seq_len))
+        self.cache_key = hashlib.sha256(repr((data, settings, encoding)).encode()).hexdigest()
 
-    def load(self, section: int, index: int) -> Shard:
-        """Return a shard whose content is `Encoded`."""
-        if (section, index) not in self._latest:
-            name = hashlib.sha256(f"{self._recipe} {section} {index}".encode()).hexdigest()
-            make = partial(self._make, section, index)
-            self._latest = {(section, index): self.cache.get(name, make) if self.cache else make()}
-        return self._latest[section, index]
+    def shards(self, section: int, first: int) -> Iterator[Shard]:
+        """Yield a section's tokenized shards, from number `first` on."""
+        texts = self.corpus.shards(section)  # which reads nothing until a shard is missing from the cache
+        for number in count(first):
+            name = hashlib.sha256(f"{self.cache_key} {section} {number}".encode()).hexdigest()
+            make = partial(self._make, texts, number)
+            shard = self.cache.get(name, make) if self.cache else make()
+            if shard.is_last:
+                break
+            yield shard
+        texts.close()  # which frees its memory
+        yield shard
 
-    def _make(self, section: int, index: int) -> Shard:
-        if self._reader_at[0] != section or self._reader_at[1] > index:
-            self._reader = self.corpus.shards(section)
-            self._reader_at = (section, 0)
-        for _ in range(self._reader_at[1], index + 1):  # a file that cannot seek is read up to the place
-            if self.is_closed:
-                raise CancelledError
-            shard = next(self._reader)
-        self._reader_at = (section, index + 1)
-        if shard.is_last:
-            self._reader = iter(())  # which frees its memory
-        pieces = self.map(self._encode, [[], *self.corpus.groups(shard.content)])
-        return shard._replace(content=Encoded(*map(np.concatenate, zip(*pieces, strict=True))))
+    def _make(self, texts: Iterator[Shard], number: int) -> Shard:
+        shard = next(texts)
+        while shard.number < number:  # a file that cannot seek is read up to the place
+            shard = self.pool.submit(next, texts).result()  # so that shutting the pool down ends this
+        return shard._replace(content=self.tokenize(shard.content))
+
+    def tokenize(self, documents: list[Document]) -> Encoded:
+        """Return the tokens of the documents that may be trained on."""
+        groups = [[], *self.corpus.groups(documents)]  # an empty shard needs arrays, too
+        pieces = self.pool.map(self._encode, groups)
+        return Encoded(*map(np.concatenate, zip(*pieces, strict=True)))
 
     def _encode(self, documents: list[Document]) -> Encoded:
         documents = self.corpus.usable(documents)

@@ -1,11 +1,10 @@
 """The training batches. Step N's depends on the data, the tokenizer, the seed and the settings alone."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import asdict, dataclass, replace
-from functools import partial
-from itertools import islice, repeat
+from itertools import repeat
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -27,7 +26,7 @@ class Place(NamedTuple):
     done: int = 0  # of the shuffled shard: its targets, or its documents if they are kept whole
 
 
-@dataclass(frozen=True)
+@dataclass
 class Cursor:
     """How far a training corpus has been read. A run resumes exactly from it."""
 
@@ -51,94 +50,102 @@ class Cursor:
         return cls(place=place, owed=stored.get("owed", 0.0), **counts)
 
 
+class Prefetcher:
+    """Runs an iterator on a thread, `depth` items ahead of its reader."""
+
+    def __init__(self, items: Iterator[Any], depth: int) -> None:
+        self.items = items
+        self.depth = depth
+        self.thread = ThreadPoolExecutor(1)
+        self.futures: deque[Future] = deque()
+
+    def fill(self) -> None:
+        """Keep the thread busy, and wait until the next item is ready."""
+        while len(self.futures) <= self.depth:
+            self.futures.append(self.thread.submit(next, self.items, None))
+        wait([self.futures[0]])
+
+    def take(self) -> Any:
+        """Return the next item, or None after the last. An error on the thread is raised here."""
+        self.fill()
+        return self.futures.popleft().result()
+
+
 class CorpusStream:
     """Yields the rows of one corpus, and keeps `cursor` at the place after the latest."""
 
-    def __init__(
-        self, loader: ShardLoader, cursor: Cursor, seed: int, epochs: int | None, pool: Executor | None
-    ) -> None:
+    def __init__(self, loader: ShardLoader, cursor: Cursor, seed: int, epochs: int | None) -> None:
         self.loader = loader
-        self.sections = loader.corpus.sections
-        self.cursor = cursor
-        self.start = Place(seed, loader.seq_len)
-        self.epochs = epochs
-        self.pool = pool
+        self.corpus = loader.corpus
+        self.cursor = replace(cursor)
+        self.shards = Prefetcher(self._shards(seed, epochs), depth=min(1, self.corpus.config.workers))
         self.rows = self._rows()
 
-    def _shards(self, epoch: int, place: Place) -> Iterator[tuple[int, Place, Shard]]:
-        """Yield (epoch, place, shard) for each non-empty shard from this place on."""
-        while self.epochs is None or epoch < self.epochs:
-            order = permutation(self.sections, place.seed, epoch).tolist()
-            while place.section < self.sections:
-                shard = self.loader.load(order[place.section], place.shard)
-                if len(shard.content.ids):
-                    yield epoch, place, shard
-                following = (place.section + 1, 0) if shard.is_last else (place.section, place.shard + 1)
-                place = Place(place.seed, self.start.seq_len, *following)
+    def _shards(self, seed: int, epochs: int | None) -> Iterator[tuple[int, Place, Shard]]:
+        """Yield (epoch, place, shard) for each shard that has tokens, from the cursor on."""
+        seq_len = self.loader.seq_len
+        epoch = int(self.cursor.epochs)
+        place = self.cursor.place or Place(seed, seq_len)
+        if self.cursor.epochs > epoch and not self.cursor.place:
+            from data.migration import find_place
+
+            place = Place(seed, seq_len, *find_place(self.loader, seed, self.cursor.epochs))
+        while epochs is None or epoch < epochs:
+            order = permutation(self.corpus.sections, place.seed, epoch).tolist()
+            for section in range(place.section, len(order)):
+                for shard in self.loader.shards(order[section], place.shard):
+                    if len(shard.content.ids):
+                        yield epoch, place, shard
+                    place = Place(place.seed, seq_len, section, shard.number + 1)
+                place = Place(place.seed, seq_len, section + 1)
             epoch += 1
-            place = self.start
+            place = Place(seed, seq_len)
 
     def _rows(self) -> Iterator[np.ndarray]:
-        epoch = int(self.cursor.epochs)
-        place = self.cursor.place
-        fraction = 0.0  # of the first section
-        if place is None:
-            section, fraction = divmod(self.cursor.epochs % 1 * self.sections, 1)
-            place = self.start._replace(section=int(section))
-            if fraction and self.loader.corpus.has_size:
-                texts = self.loader.corpus.shards(int(permutation(self.sections, place.seed, epoch)[place.section]))
-                place = place._replace(shard=next(index for index, each in enumerate(texts) if each.end > fraction))
-        shards = self._shards(epoch, place if place.done else place._replace(seq_len=self.start.seq_len))
-        current = next(shards, None)
-        while current:
-            load_next: Callable[[], Any] = partial(next, shards, None)
-            wait_for_next = self.pool.submit(load_next).result if self.pool else load_next
-            epoch, place, shard = current
-            if epoch == 0 and not place.done and not fraction:
-                self._update(bad=self.cursor.bad + shard.bad, repaired=self.cursor.repaired + shard.repaired)
-            skipped = (fraction - shard.start) / (shard.end - shard.start) if shard.start < fraction < shard.end else 0
-            fraction = 0.0
-            for row, done, size in self._shuffled_rows(shard, epoch, place, skipped):
-                self._update(tokens=self.cursor.tokens + row.shape[1])
+        cursor = self.cursor
+        upcoming = self.shards.take()
+        while upcoming:
+            epoch, place, shard = upcoming
+            if epoch == 0 and place.done == 0:
+                cursor.bad += shard.bad
+                cursor.repaired += shard.repaired
+            for row, done, size in self._shuffled_rows(epoch, place, shard):
+                cursor.tokens += row.shape[1]
                 if done < size:
-                    self._move(epoch, place._replace(done=done), shard, done / size)
-                else:
-                    current = wait_for_next()
-                    if current and current[0] == epoch:
-                        self._move(epoch, current[1], current[2], 0)
+                    self._move_to(epoch, place._replace(done=done), shard, done / size)
+                else:  # only the next shard tells whether this row ends the epoch
+                    upcoming = self.shards.take()
+                    if upcoming and upcoming[0] == epoch:
+                        self._move_to(*upcoming)
                     else:
-                        self._update(epochs=epoch + 1.0, place=None)
+                        cursor.epochs = epoch + 1.0
+                        cursor.place = None
                 yield row
 
-    def _shuffled_rows(self, shard: Shard, epoch: int, place: Place, skipped: float) -> Iterator[tuple[Any, int, int]]:
-        """Yield (row, done, size) for a shard's rows from `place` on, or after the fraction `skipped`."""
+    def _shuffled_rows(self, epoch: int, place: Place, shard: Shard) -> Iterator[tuple[np.ndarray, int, int]]:
+        """Yield a shard's rows from `place` on, each with how much of the shard is then done, and out of how much."""
         keys = (place.seed, epoch, place.section, place.shard)
-        encoded = shard.content.reordered(permutation(len(shard.content.lengths), *keys))
-        whole = self.loader.corpus.format.as_row(encoded, self.loader.tokenizer)
-        keeps_whole = self.loader.corpus.format.keeps_whole
-        size = len(encoded.lengths) if keeps_whole else whole.shape[1]
+        documents = shard.content.reordered(permutation(len(shard.content.lengths), *keys))
+        long_row = self.corpus.format.as_row(documents, self.loader.tokenizer)
         seq_len = self.loader.seq_len
-        done = min(place.done or round(skipped * size), size - 1)
-        if keeps_whole:
-            for row, end in pack_whole(whole, encoded.lengths, seq_len, done):
-                self._update(truncated=self.cursor.truncated + int(encoded.is_cut[done:end].sum()))
-                done = end
-                yield row, done, size
+        if self.corpus.format.keeps_whole:
+            for row, first, end in pack_whole(long_row, documents.lengths, seq_len, place.done):
+                self.cursor.truncated += int(documents.is_cut[first:end].sum())
+                yield row, end, len(documents.lengths)
             return
-        # The shard is a ring, which each epoch cuts at another offset. What is left over comes last.
-        done = done if place.done else done - done % seq_len
-        offset = int(permutation(place.seq_len, *keys, 1)[0])
-        order = np.append(permutation(size // place.seq_len, *keys, 2), size // place.seq_len)
-        for start in range(done, size, seq_len):
-            sequence, column = np.divmod(np.arange(start, min(start + seq_len, size)), place.seq_len)
-            yield whole.take(order[sequence] * place.seq_len + column + offset, 1, mode="wrap"), start + seq_len, size
+        # The long row is a ring, which is cut into sequences from a random offset on. The short one comes last.
+        size = long_row.shape[1]
+        offset = permutation(place.seq_len, *keys, 1)[0]
+        full = size // place.seq_len
+        starts = offset + place.seq_len * np.append(permutation(full, *keys, 2), full)
+        for done in range(place.done, size, seq_len):  # a branch with another seq_len reads across the sequences
+            sequence, column = np.divmod(np.arange(done, min(done + seq_len, size)), place.seq_len)
+            yield long_row.take(starts[sequence] + column, axis=1, mode="wrap"), done + seq_len, size
 
-    def _move(self, epoch: int, place: Place, shard: Shard, fraction: float) -> None:
-        in_epoch = (place.section + shard.start + fraction * (shard.end - shard.start)) / self.sections
-        self._update(epochs=epoch + min(in_epoch, 1 - 1e-9), place=place)  # only the last row ends an epoch
-
-    def _update(self, **values: Any) -> None:
-        self.cursor = replace(self.cursor, **values)
+    def _move_to(self, epoch: int, place: Place, shard: Shard, of_shard: float = 0) -> None:
+        of_epoch = (place.section + shard.start + of_shard * (shard.end - shard.start)) / self.corpus.sections
+        self.cursor.epochs = epoch + min(of_epoch, 1 - 1e-9)  # only the last row ends an epoch
+        self.cursor.place = place
 
 
 class BatchStream:
@@ -156,59 +163,51 @@ class BatchStream:
         stages: Iterable[Stage] | None = None,
     ) -> None:
         """`shape` is (batch_size, seq_len), unless `stages` gives one for each batch. No `epochs` is endless."""
-        self.corpora = corpora
-        self.seq_len = shape[1]
-        self.stages = iter(stages or repeat(Stage(1, shape[1], shape[0])))
+        batch_size, seq_len = shape
         workers = corpora[0].config.workers
-        sizes = {"tokenize": workers, "shards": len(corpora), "batches": 1}
-        self.pools = {name: ThreadPoolExecutor(size, name) for name, size in sizes.items() if workers}
-        self.ahead: deque[Future[tuple[Batch, list[Cursor]] | None]] = deque()
+        self.pool = ThreadPoolExecutor(max(1, workers), "tokenize")
         self.streams = []
         for corpus, cursor in zip(corpora, cursors or [Cursor()] * len(corpora), strict=True):
-            loader = ShardLoader(corpus, tokenizer, self.seq_len, cache, self.pools.get("tokenize"))
-            self.streams.append(CorpusStream(loader, cursor, seed, epochs, self.pools.get("shards")))
-        self.owed = np.array([stream.cursor.owed for stream in self.streams])
+            loader = ShardLoader(corpus, tokenizer, seq_len, cache, self.pool)
+            self.streams.append(CorpusStream(loader, cursor, seed, epochs))
+        batches = self._batches(corpora, seq_len, stages or repeat(Stage(1, seq_len, batch_size)))
+        self.batches = Prefetcher(batches, depth=3 if workers else 0)
+        self.prefetch = self.batches.fill  # waits until the next batch is ready
 
-    def _make_batch(self) -> tuple[Batch, list[Cursor]] | None:
-        stage = next(self.stages)
-        weights = np.array([(stage.weights or {}).get(corpus.name, corpus.weight) for corpus in self.corpora], float)
-        shares = weights / weights.sum()
-        rows = []
-        for _ in range(stage.batch_size):
-            index = np.where(shares > 0, self.owed, -np.inf).argmax()  # the corpus that is furthest behind its share
-            row = next(self.streams[index].rows, None)
-            if row is None:
-                break
-            rows.append(row)
-            self.owed += shares * row.shape[1]
-            self.owed[index] -= row.shape[1]
-        if not rows:
-            return None
-        cursors = [replace(each.cursor, owed=owed) for each, owed in zip(self.streams, self.owed.tolist(), strict=True)]
-        return collate(rows, self.seq_len, self.corpora[0].config.isolates_documents), cursors
+    def _batches(self, corpora: Sequence[Corpus], seq_len: int, stages: Iterable[Stage]) -> Iterator[Any]:
+        owed = np.array([stream.cursor.owed for stream in self.streams])
+        for stage in stages:
+            weights = np.array([(stage.weights or {}).get(corpus.name, corpus.weight) for corpus in corpora], float)
+            shares = weights / weights.sum()
+            rows = []
+            for _ in range(stage.batch_size):
+                index = np.where(shares > 0, owed, -np.inf).argmax()  # the corpus that is furthest behind its share
+                row = next(self.streams[index].rows, None)
+                if row is None:
+                    break
+                rows.append(row)
+                owed += shares * row.shape[1]
+                owed[index] -= row.shape[1]
+            if not rows:
+                return
+            cursors = [replace(stream.cursor, owed=float(owed[n])) for n, stream in enumerate(self.streams)]
+            yield collate(rows, seq_len, corpora[0].config.isolates_documents), cursors
 
     def __iter__(self) -> Self:
         return self
 
-    def prefetch(self) -> None:
-        """Keep the background busy, and wait until the next batch is ready."""
-        while self.pools and len(self.ahead) < 4:
-            self.ahead.append(self.pools["batches"].submit(self._make_batch))
-        wait(islice(self.ahead, 1))
-
     def __next__(self) -> tuple[Batch, list[Cursor]]:
-        self.prefetch()
-        made = self.ahead.popleft().result() if self.pools else self._make_batch()  # raises what the thread raised
-        if made is None:
+        item = self.batches.take()
+        if item is None:
             raise StopIteration
-        return made
+        return item
 
     def close(self) -> None:
         """Stop the background threads."""
+        self.pool.shutdown(cancel_futures=True)
+        self.batches.thread.shutdown(cancel_futures=True)
         for stream in self.streams:
-            stream.loader.is_closed = True
-        for pool in self.pools.values():
-            pool.shutdown(cancel_futures=True)
+            stream.shards.thread.shutdown(cancel_futures=True)
 
 
 def stream_metrics(corpora: Sequence[Corpus], cursors: Sequence[Cursor]) -> dict[str, float]:

@@ -46,31 +46,30 @@ class TokenFile(files.File):
     def __init__(self, path: Path, options: ReadOptions) -> None:
         super().__init__(path, options)
         head = np.fromfile(path, "u1", HEADER_BYTES).tobytes()
-        *kind, count = np.frombuffer(head.ljust(12, b"\0"), "<i4", 3).tolist()
-        dtype = next((dtype for dtype, known in HEADERS.items() if known[0] == kind[0]), None)
+        magic, version, count = np.frombuffer(head.ljust(12, b"\0"), "<i4", 3).tolist()
+        dtype = {known: dtype for dtype, (known, _) in HEADERS.items()}.get(magic)
         self.dtype = np.dtype(dtype or "<u2")
         self.offset = HEADER_BYTES if dtype else 0
-        self.start = 0
-        self.stop = count if dtype else self.stored_size // 2
-        self._measure()
+        self._select(0, count if dtype else self.stored_size // 2)
         if self.is_compressed or self.stored_size != self.offset + self.stop * self.dtype.itemsize:
             raise UserError(f"{path} is not a whole token file. Is it cut off, or compressed?")
         ids = np.frombuffer(head, "<u2")
         is_wider = len(ids) >= 64 and ids[1::2].max() <= 3 < ids[::2].max()  # every second number is a high half
         is_text = not self.is_binary and self.encoding == "utf-8" and "\ufffd" not in self.head
-        if kind != HEADERS[dtype] if dtype else is_wider or is_text or head.startswith(b"\x93NUMPY"):
+        is_other = version != HEADERS[dtype][1] if dtype else is_wider or is_text or head.startswith(b"\x93NUMPY")
+        if is_other:
             raise UserError(f"{path} is no token file: neither bare uint16 ids, nor version 1 or 7 of llm.c's format.")
 
     def span(self, start: int, stop: int) -> "TokenFile":
         """Return a source for only these ids."""
         span = copy.copy(self)
-        span.start = start
-        span.stop = stop
-        span._measure()
+        span._select(start, stop)
         return span
 
-    def _measure(self) -> None:
-        self.size = max(0, self.stop - self.start - 1) * BYTES_PER_TOKEN
+    def _select(self, start: int, stop: int) -> None:
+        self.start = start
+        self.stop = stop
+        self.size = max(0, stop - start - 1) * BYTES_PER_TOKEN
         self.parts = math.ceil(self.size / files.PART_BYTES)
 
     def read(self, part: int) -> PartRecords:
@@ -140,19 +139,23 @@ class TokenCorpus(Corpus):
         if not is_alone or len({file.path.parent for file in self.sources}) > 1:
             raise UserError(f"{self.listings[0][0]} holds a weighted mixture, so it has to be the only source.")
         by_name = {file.path.name: file for file in self.sources}
-        chosen = [([by_name[name] for name in each["files"] if name in by_name], each) for _, each in self.listings]
-        return [TokenCorpus(sources, self.format, each["name"], each["weight"]) for sources, each in chosen]
+        corpora: list[Corpus] = []
+        for _, listing in self.listings:
+            sources = [by_name[name] for name in listing["files"] if name in by_name]
+            corpora.append(TokenCorpus(sources, self.format, listing["name"], listing["weight"]))
+        return corpora
 
     def hold_out(self, name: str) -> tuple[Corpus, Corpus]:
         """Return what is trained on, and the text held out when the files were written or else evenly spaced spans."""
         paths = [folder / each["held_out"] for folder, each in self.listings if each["held_out"]]
         if paths:
-            return self, Corpus(
-                [open_file(path, ReadOptions()) for path in paths], RecordFormat(self.format.config), name
-            )
+            texts = [open_file(path, ReadOptions()) for path in paths]
+            return self, Corpus(texts, RecordFormat(self.format.config), name)
         count = round(min(MOST_HELD_OUT * self.scale, 0.02 * self.size / BYTES_PER_TOKEN))
         pieces = min(32, max(1, count // 4096))
-        ends = sum(file.stop for file in self.sources) * np.arange(1, pieces + 1) // pieces
+        ends = (
+            sum(file.stop for file in self.sources) * np.arange(1, pieces + 1) // pieces
+        )  # of the spans, in all files
         kept = []
         held = []
         for file in self.sources:
@@ -162,7 +165,7 @@ class TokenCorpus(Corpus):
                 held.append(file.span(kept[-1].stop, end))
                 start = end
             kept.append(file.span(start, file.stop))
-            ends -= file.stop
+            ends -= file.stop  # now counted from the next file's start
         corpora = TokenCorpus(kept, self.format, self.name, self.weight), TokenCorpus(held, self.format, name)
         for corpus in corpora:
             corpus.fingerprint = self.fingerprint

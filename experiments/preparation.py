@@ -4,13 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby, islice
 
-import numpy as np
 from tqdm import tqdm
 
 from checkpoint import RunFolder
 from config import Config, printable
 from data import Corpus
-from data.origin import remove_downloads
 from data.sources import BYTES_PER_TOKEN
 from launch import Plan, World, make_plan
 from tokenizer import Tokenizer
@@ -34,10 +32,9 @@ def prepare(config: Config, show: int = 0, limit: int | None = None) -> Iterator
     seq_len = plan.config.model.seq_len
     for corpus in (*splits.train, *splits.validation):
         kind = "train" if corpus in splits.train else "validation"
-        yield f"{kind} {'' if splits.train == [corpus] else corpus.name}".strip()
-        yield from (
-            f"  {name:<17} {value}" for name, value in _describe(corpus, plan.tokenizer, seq_len, limit).items()
-        )
+        yield kind if corpus.name in ("", kind) else f"{kind} {corpus.name}"
+        for name, count in _count(corpus, plan.tokenizer, seq_len, limit).items():
+            yield f"  {name:<17} {count:,}"
     yield from (f"{name}: {line}" for name, line in splits.summary(plan.tokenizer, seq_len).items() if name != "data")
     if show:
         yield "\nTokens between ⟦ and ⟧ count in the loss. Between « and » is text that only spells a control token."
@@ -45,29 +42,17 @@ def prepare(config: Config, show: int = 0, limit: int | None = None) -> Iterator
             yield from (f"\n{example}" for example in islice(examples(corpus, plan.tokenizer, seq_len), show))
 
 
-def _describe(corpus: Corpus, tokenizer: Tokenizer, seq_len: int, limit: int | None) -> dict[str, str]:
+def _count(corpus: Corpus, tokenizer: Tokenizer, seq_len: int, limit: int | None) -> dict[str, int]:
     if corpus.holds_ids:
-        return {"tokens": f"{corpus.size // BYTES_PER_TOKEN:,}"}
-    counts: Counter[str] = Counter()
-    lengths: Counter[int] = Counter()
-    for group in corpus.groups(tqdm(islice(corpus.documents(counts), limit), leave=False, disable=None)):
-        texts = [text for document in group for text in corpus.format.texts(document)]
-        counts["text"] += sum(len(text.encode()) for text in texts)
+        return {"tokens": corpus.size // BYTES_PER_TOKEN}
+    records: Counter[str] = Counter()
+    totals: Counter[str] = Counter()
+    for group in corpus.groups(tqdm(islice(corpus.documents(records), limit), leave=False, disable=None)):
         encoded = corpus.format.encode(group, tokenizer, seq_len)
-        lengths.update(encoded.lengths.tolist())
-        counts["cut"] += int(encoded.is_cut.sum())
-    tokens = sum(length * count for length, count in lengths.items())
-    median, long = np.percentile(list(lengths), (50, 95), weights=list(lengths.values()), method="inverted_cdf")
-    return {
-        "documents": f"{lengths.total():,}",
-        "bytes": f"{counts['text']:,}",
-        "tokens": f"{tokens:,}",
-        "bytes per token": f"{counts['text'] / tokens:.2f}",
-        "length in tokens": f"least {min(lengths):,}, median {median:,}, 95% {long:,}, most {max(lengths):,}",
-        "bad records": f"{counts['bad']:,}",
-        "repaired records": f"{counts['repaired']:,}",
-        **({"truncated": f"{counts['cut']:,}"} if corpus.format.keeps_whole else {}),
-    }
+        totals.update(documents=len(group), bytes=len("".join(corpus.texts(group)).encode()), tokens=len(encoded.ids))
+        if corpus.format.keeps_whole:
+            totals["truncated"] += int(encoded.is_cut.sum())
+    return {**totals, "bad records": records["bad"], "repaired records": records["repaired"]}
 
 
 def examples(corpus: Corpus, tokenizer: Tokenizer, seq_len: int) -> Iterator[str]:
@@ -89,9 +74,3 @@ def _spell_out(ids: list[int], is_learned: list[bool], tokenizer: Tokenizer) -> 
             piece += decoded if is_special else tokenizer.spelling.sub(r"«\g<0>»", decoded)
         text += f"⟦{piece}⟧" if counts_in_loss else piece
     return printable(text)
-
-
-def clean(config: Config) -> Iterator[str]:
-    """Remove what was downloaded and has not changed since, and say what that was."""
-    removed = remove_downloads(config.data)
-    yield from [f"removed {path}" for path in removed] or ["There are no unchanged downloads to remove."]

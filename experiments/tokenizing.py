@@ -4,11 +4,10 @@ import json
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 from tqdm import trange
 
 from checkpoint import write_atomically
@@ -27,17 +26,12 @@ def tokenize(config: Config, folder: Path) -> Iterator[str]:
     """Write or finish the folder, and say what it holds."""
     if config.data.format == "chat" or config.grpo:
         raise UserError("Token files have no loss mask, so chat data cannot be tokenized ahead. Train on it directly.")
-    if folder.resolve() == Path(config.run_dir).expanduser().resolve():
-        raise UserError(f"{folder} is the run folder. Give --tokenize a folder of its own.")
     is_foreign = not (folder / TOKEN_MANIFEST).exists() and any(path.name[0] != "." for path in folder.glob("*"))
-    if is_foreign or folder.is_file():
-        raise UserError(f"{folder} is in use, and was not written by --tokenize. Name a new or empty folder.")
+    if is_foreign or folder.is_file() or folder.resolve() == Path(config.run_dir).expanduser().resolve():
+        raise UserError(f"{folder} is the run folder, or is in use and was not written by --tokenize. Name a new one.")
     folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(folder / ".lock", timeout=0):
-            corpora = _write_folder(config, folder)
-    except Timeout:
-        raise UserError(f"Another `prepare.py --tokenize` is writing {folder}.") from None
+    with FileLock(folder / ".lock"):
+        corpora = _write_folder(config, folder)
     for each in corpora:
         tokens = sum(TokenFile(folder / name, ReadOptions()).stop for name in each["files"])  # which checks them
         yield f"{each['name']}: {tokens:,} tokens in {len(each['files']):,} files"
@@ -76,20 +70,14 @@ def _write_corpus(corpus: Corpus, tokenizer: Tokenizer, folder: Path, prefix: st
     with ThreadPoolExecutor(4, "tokenize") as pool:
         loader = ShardLoader(corpus, tokenizer, 0, None, pool)
         for section in trange(corpus.sections, desc=corpus.name, disable=None):
-            for index in count():
-                name = f"{prefix}-{section:06d}-{index:04d}"
-                path = next(
-                    (path for path in (folder / f"{name}.bin", folder / f"{name}-last.bin") if path.exists()), None
-                )
-                if path is None:
-                    shard = loader.load(section, index)
-                    path = folder / (f"{name}-last.bin" if shard.is_last else f"{name}.bin")
-                    ids = shard.content.reordered(permutation(len(shard.content.lengths), 0)).ids
+            for shard in corpus.shards(section):
+                path = folder / f"{prefix}-{section:06d}-{shard.number:04d}.bin"
+                if not path.exists():
+                    encoded = loader.tokenize(shard.content)
+                    ids = encoded.reordered(permutation(len(encoded.lengths), 0)).ids
                     with open(folder / ".partial", "wb") as file:
                         file.write(make_header(ids.dtype.str, len(ids)) + ids.tobytes())
                         file.flush()
                         os.fsync(file.fileno())
                     (folder / ".partial").replace(path)
                 yield path.name
-                if path.stem.endswith("-last"):
-                    break

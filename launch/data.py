@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 from checkpoint import Checkpoint
 from config import Config, UserError
 from data import BatchStream, Corpus, Cursor, Splits, open_splits
-from data.copies import HeldOutCorpus, Keys, find_held_out
+from data.held_out import HeldOut, HeldOutCorpus, find_held_out
 from data.opening import Opener
 from data.origin import download_missing
 from data.shards import Cache
-from data.splits import VERSION
+from data.splits import VERSION, Entry
 from launch import addons
 from launch.start import REMEDY, Start
 from launch.world import World
@@ -113,7 +113,9 @@ def validation_of(checkpoint: Checkpoint, config: Config) -> list[Corpus]:
         if splits.known == run.train:
             splits.hold_out()
         elif len(splits.train) == len(run.train):
-            splits.validation = [_recover(*each, len(run.train)) for each in zip(splits.train, run.train, strict=True)]
+            for corpus, entry in zip(splits.train, run.train, strict=True):
+                name = corpus.name if len(run.train) > 1 else ""
+                splits.validation.append(HeldOutCorpus(corpus, name, _find_again(corpus, entry)))
         if not splits.validation:
             raise UserError("It has not recorded what it held out, or had other sources.")
     except UserError as error:
@@ -121,9 +123,9 @@ def validation_of(checkpoint: Checkpoint, config: Config) -> list[Corpus]:
     return splits.validation
 
 
-def _recover(corpus: Corpus, stored: dict[str, Any], sources: int) -> Corpus:
+def _find_again(corpus: Corpus, stored: Entry) -> dict[str, HeldOut]:
     cuts = stored["held_out"] if stored.get("version") == VERSION else None
-    found = find_held_out(corpus.documents(), Keys(corpus), cuts) if cuts else {}
+    found = find_held_out(corpus, corpus.documents(), cuts) if cuts else {}
     if not cuts or len(found) < len(cuts):
         raise UserError(f"{corpus.sources[0].name} has changed, and not all held-out documents can be found in it.")
-    return HeldOutCorpus(corpus, corpus.name if sources > 1 else "", found.values())
+    return found

@@ -1,7 +1,7 @@
 import pytest
 import tokenizers
 
-from data import copies, corpus
+from data import corpus, held_out
 from data.readers import file, text
 from tokenizer import adopt_tokenizer
 
@@ -13,7 +13,7 @@ def scaled_down(monkeypatch):
     monkeypatch.setattr(text, "LONGEST_WHOLE", 1024)
     monkeypatch.setattr(corpus, "SHARD_BYTES", 12_000)
     monkeypatch.setattr(corpus, "GROUP_LENGTH", 2000)
-    monkeypatch.setattr(copies, "MOST_HELD_OUT", 2000)
+    monkeypatch.setattr(held_out, "MOST_HELD_OUT", 2000)
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ from fixtures import prose, write_jsonl
 
 from checkpoint import find_checkpoint
 from config import UserError
-from data import copies, open_splits
+from data import held_out, open_splits
 from launch.data import validation_of
 from training import Trainer, train_model
 
@@ -148,7 +148,7 @@ def test_the_stored_choice_is_read_and_not_made_again(tmp_path, monkeypatch, rec
     settings = {"train": write_jsonl(tmp_path / "a.jsonl", records), "format": "chat" if records is CHATS else "text"}
     first = splits_of(**settings)
     assert not any(text[:20] in json.dumps(first.state()) for text in TEXTS)
-    monkeypatch.setattr(copies, "HELD_OUT_FRACTION", 0.1)
+    monkeypatch.setattr(held_out, "HELD_OUT_FRACTION", 0.1)
     again = splits_of(**settings, stored=first.state())
     assert documents(again.validation) == documents(first.validation) != documents(splits_of(**settings).validation)
     assert documents(again.train) == documents(first.train) and again.state() == first.state()

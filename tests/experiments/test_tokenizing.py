@@ -54,15 +54,15 @@ def test_the_folder_holds_the_training_text_and_brings_its_tokenizer_and_held_ou
 
 def test_an_interruption_at_any_shard_gives_the_same_files(config, configure, tmp_path, monkeypatch):
     list(tokenize(config, tmp_path / "straight"))
-    load, folder, loaded = ShardLoader.load, tmp_path / "broken", []
+    load, folder, loaded = ShardLoader.tokenize, tmp_path / "broken", []
 
-    def load_one_and_die(self, *place):
+    def load_one_and_die(self, documents):
         if len(loaded) > attempt:
             raise KeyboardInterrupt
-        loaded.append(place)
-        return load(self, *place)
+        loaded.append(tuple(documents))
+        return load(self, documents)
 
-    monkeypatch.setattr(ShardLoader, "load", load_one_and_die)
+    monkeypatch.setattr(ShardLoader, "tokenize", load_one_and_die)
     for attempt in range(len(list(tmp_path.glob("straight/*.bin"))) - 1):  # noqa: B007
         with pytest.raises(KeyboardInterrupt):
             list(tokenize(config, folder))
