@@ -4,10 +4,10 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
+import time
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,10 +17,11 @@ from config import Config, RunError, given_settings, notice
 from config.signals import StopSignals
 from training.provenance import ROOT
 
+Share = dict[str, str]  # the environment variables that confine a run. With none, it has the whole machine.
 
-@dataclass(frozen=True)
-class Result:
-    """A finished run's curve, and its last figures by their names in results.json."""
+
+class Result(NamedTuple):
+    """A finished run has a curve, and its last figures by their names in results.json."""
 
     tokens: list[int]
     seconds: list[float]
@@ -28,72 +29,64 @@ class Result:
     final: dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Slot:
-    """The share of the machine that one process gets. By default, that is all of it."""
-
-    cores: list[int] = field(default_factory=list)
-    environment: dict[str, str] = field(default_factory=dict)
-
-
-def share_machine(jobs: int, device: str) -> list[Slot]:
-    """Make up to `jobs` slots, each with cores of its own, and a card of its own if the runs use CUDA."""
-    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
-    cards = [str(index) for index in range(torch.cuda.device_count() if device in ("auto", "cuda") else 0)]
-    if cards and os.environ.get("CUDA_VISIBLE_DEVICES"):
-        cards = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[: len(cards)]
-    has_one_device = device.startswith(("cuda:", "mps")) or (device == "auto" and torch.backends.mps.is_available())
-    count = min(jobs, len(cores), len(cards) or jobs)
-    if has_one_device or count == 1:
-        return [Slot()]
-    threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, torch.get_num_threads() // count))}
-    return [
-        Slot(cores[index::count], threads | ({"CUDA_VISIBLE_DEVICES": cards[index]} if cards else {}))
-        for index in range(count)
-    ]
+def share_machine(jobs: int, device: str) -> list[Share]:
+    """Make up to `jobs` shares, each with cores of its own, and a card of its own if the runs use CUDA."""
+    cores = sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+    cards = torch.cuda.device_count() if device in ("auto", "cuda") else 0
+    count = min(jobs, len(cores), cards or jobs)
+    if count == 1 or device.startswith(("cuda:", "mps")) or (device == "auto" and torch.backends.mps.is_available()):
+        return [{}]
+    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, torch.get_num_threads() // count))
+    shares = [{"CORES": str(cores[index::count]), "OMP_NUM_THREADS": threads} for index in range(count)]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    for index, share in enumerate(shares[:cards]):
+        share["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index] if visible else str(index)
+    return shares
 
 
-def run_one(config: Config, code: Path = ROOT, slot: Slot | None = None, signals: StopSignals | None = None) -> Result:
+def run_one(config: Config, code: Path = ROOT, share: Share | None = None, stop: StopSignals | None = None) -> Result:
     """Train with the train.py in `code`, unless the run has finished with these settings and this tokenizer."""
     folder = Path(config.run_dir)
     marker = folder / ".finished"
     settings = json.dumps(given_settings(config), indent=2)
     tokenizer = Path(config.tokenizer.file or "").expanduser()  # which this very run may be about to make
-    if not marker.exists() or marker.read_text() != settings + (checksum(tokenizer) if tokenizer.is_file() else ""):
+
+    def inputs() -> str:
+        return settings + (checksum(tokenizer) if tokenizer.is_file() else "")
+
+    if not marker.exists() or marker.read_text() != inputs():
         notice(f"== {folder}")
         write_atomically(folder.with_suffix(".json"), settings)
-        run_job(folder.with_suffix(".json"), code, slot or Slot(), signals or StopSignals())
-    result = _read_result(config)
-    write_atomically(marker, settings + (checksum(tokenizer) if tokenizer.is_file() else ""))
+        run_job(folder.with_suffix(".json"), code, share or {}, stop or StopSignals())
+    result = read_result(folder)
+    write_atomically(marker, inputs())
     return result
 
 
-def run_job(settings: Path, code: Path, slot: Slot, signals: StopSignals) -> None:
+def run_job(settings: Path, code: Path, share: Share, stop: StopSignals) -> None:
     """Run train.py from our working directory. After a stop signal, wait until it has saved."""
-    child = [sys.executable, "-P", str(Path(__file__).with_name("child.py")), str(os.getpid())]
-    command = [*child, str(code / "train.py"), "--config", str(settings)]
+    child = Path(__file__).with_name("child.py")
+    command = [sys.executable, "-P", child, os.getpid(), code / "train.py", "--config", settings]
     path = os.pathsep.join(filter(None, (str(code), os.environ.get("PYTHONPATH"))))
-    environment = os.environ | slot.environment | {"PYTHONPATH": path}
-    log = settings.with_suffix(".log") if slot.cores else None  # the lines of several processes would mingle
-    with log.open("wb") if log else nullcontext(2) as output:
-        process = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
-    if slot.cores and hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(process.pid, slot.cores)
-    while process.returncode is None and not signals.heard:
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(timeout=0.1)
+    environment = os.environ | share | {"PYTHONPATH": path}
+    log = settings.with_suffix(".log")
+    with log.open("wb") if share else nullcontext(2) as output:  # the lines of several processes would mingle
+        process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output, env=environment)
+    if share and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(process.pid, json.loads(share["CORES"]))
+    while process.poll() is None and not stop.heard:
+        time.sleep(0.1)
     process.terminate()
     if process.wait():
-        last_line = log.read_text("utf-8", errors="replace").strip().splitlines()[-1:] if log else []
-        raise RunError(": ".join([f"train.py exited with status {process.returncode}", *last_line]))
+        raise RunError(f"train.py exited with status {process.returncode}" + (f". See {log}" if share else ""))
 
 
-def _read_result(config: Config) -> Result:
-    folder = Path(config.run_dir)
+def read_result(folder: Path) -> Result:
+    """Read the validations and the costs of a finished run."""
     steps: dict[int, dict[str, Any]] = {}
     for row in read_metrics(folder):
         steps.setdefault(row["step"], {}).update(row)
-    score = "reward" if config.grpo else "bits_per_byte"
+    score = "reward" if any("validation/reward" in row for row in steps.values()) else "bits_per_byte"
     rows = [row for row in steps.values() if row.get(f"validation/{score}") is not None and "train/tokens" in row]
     if not rows or rows[-1]["step"] != rows[-1]["total_steps"]:
         raise RunError(f"{folder} has no validation/{score} at its last step")

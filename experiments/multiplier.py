@@ -17,7 +17,7 @@ POINTS = 4001  # of the curve, at which the arm is compared with it
 
 @dataclass(frozen=True)
 class Multiplier:
-    """An estimate and its 95% interval. What the baseline's lengths do not bound is None."""
+    """Holds an estimate and its 95% interval. What the baseline's lengths do not bound is None."""
 
     value: float | None = None
     low: float | None = None

@@ -3,7 +3,7 @@
 import csv
 import json
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,64 +12,73 @@ from matplotlib.figure import Figure
 from torch.utils.tensorboard import SummaryWriter
 
 from checkpoint import write_atomically
-from config import notice, printable
+from config import notice, printable, read_json
 from config.messages import markdown_table
 from config.section import flatten
-from experiments.jobs import Result
+from experiments.jobs import Result, read_result
+from experiments.runs import Entry
 from experiments.scaling import report_ladders
-from experiments.verdict import Outcome, compare, judge, warnings_about
-
-VERDICT_COLUMNS = {"FLOPs a token": ("flops_per_token", ",.0f"), "seconds a step": ("step_seconds", ".3g")}
+from experiments.verdict import compare, judge, warnings_about
 
 
-def write_report(outcomes: Sequence[Outcome], root: Path, verdict: bool) -> str:
-    """Write all files of the report, and return the text of results.md."""
-    by_name = {outcome.arm.name: outcome for outcome in outcomes}
-    comparisons = sum(outcome.baseline != name for name, outcome in by_name.items())
-    entries: dict[str, dict[str, Any]] = {}
+def write_report(entries: dict[str, Entry], root: Path, verdict: bool) -> str:
+    """Compare the arms, write all files of the report, and return the text of results.md."""
+    comparisons = sum(entry["baseline"] != name for name, entry in entries.items())
     warnings: list[str] = []
-    for name, outcome in by_name.items():
-        baseline = by_name[outcome.baseline]
-        entries[name] = compare(outcome, baseline) | (judge(outcome, baseline, comparisons) if verdict else {})
-        warnings += warnings_about(outcome, baseline)
-    finished = [outcome for outcome in outcomes if outcome.runs.results]
-    score = "reward" if finished[0].runs.configs[0].grpo else "bits_per_byte"
+    for entry in entries.values():
+        baseline = entries[entry["baseline"]]
+        entry |= compare(entry, baseline) | (judge(entry, baseline, comparisons) if verdict else {})
+        warnings += warnings_about(entry, baseline)
+    finished = [entry for entry in entries.values() if entry["scores"]]
+    score = "reward" if "reward" in finished[0] else "bits_per_byte"
+    settings = {entry["arm"]: stored_settings(entry) for entry in finished}
+    samples = [each.get("training.softmax_sample") for each in settings.values()]
+    if verdict and any(samples) and 0 in samples:
+        warnings.append("Only some arms use the sampled softmax, so the verdicts include what that is worth.")
 
-    sections = [_format_table(entries, score, verdict)]
+    sections = [_score_table(entries.values(), score, verdict)]
     if len(finished) > 1:
-        sections.append(_format_differences(finished))
+        sections.append(_settings_table(settings))
     sections += report_ladders(finished, root) if score == "bits_per_byte" else []
-    sections += [f"{each.arm.name} is tuned to {' '.join(each.choice)}." for each in outcomes if each.choice]
-    sections += [f"Failed: {failure}" for outcome in outcomes for failure in outcome.failures]
+    sections += [f"{entry['arm']} is tuned to {' '.join(entry['tuned'])}." for entry in finished if entry["tuned"]]
+    sections += [f"Failed: {failure}" for entry in entries.values() for failure in entry["failures"]]
     sections += [f"Warning: {warning}" for warning in warnings]
     sections += [entry["verdict"] for entry in entries.values() if entry.get("verdict")]
     report = printable("\n\n".join(sections))
 
     write_atomically(root / "results.md", report + "\n")
     write_atomically(root / "results.json", json.dumps({"arms": entries, "warnings": warnings}, indent=2) + "\n")
-    _write_csv(entries, root / "results.csv")
-    _write_hparams(outcomes, score, root)
-    plot_curves({outcome.arm.name: outcome.runs.results for outcome in finished}, score, root / "curves.png")
+    _write_csv(entries.values(), root / "results.csv")
+    results = {}
+    for entry in finished:
+        results[entry["arm"]] = [read_result(Path(folder)) for folder in entry["run_dirs"]]
+        _write_hparams(entry, results[entry["arm"]], score, root)
+    plot_curves(results, score, root / "curves.png")
     notice(f"Wrote results.md, .json, .csv and the plots in {root}. To compare the runs: tensorboard --logdir {root}")
     return report
 
 
-def _format_table(entries: dict[str, dict[str, Any]], score: str, verdict: bool) -> str:
-    columns = {score.replace("_", " "): (score, ".4f"), "spread": ("spread", ".4f")}
-    columns |= {"tokens/s": ("tokens_per_second", ",.0f")} | (VERDICT_COLUMNS if verdict else {})
-    columns |= {"difference": ("difference", "+.4f")}
-    rows = [["variant", "seeds", *columns, "beyond noise"]]
-    for name, entry in entries.items():
+def stored_settings(entry: Entry) -> dict[str, Any]:
+    """Read the settings that an arm really had. They are not validated, since another revision has other keys."""
+    return flatten(read_json(Path(entry["run_dirs"][0], "config.json")))
+
+
+def _score_table(entries: Iterable[Entry], score: str, verdict: bool) -> str:
+    columns = [(score.replace("_", " "), score, ".4f"), ("spread", "spread", ".4f")]  # title, key and format
+    columns.append(("tokens/s", "tokens_per_second", ",.0f"))
+    if verdict:
+        columns += [("FLOPs a token", "flops_per_token", ",.0f"), ("seconds a step", "step_seconds", ".3g")]
+    columns.append(("difference", "difference", "+.4f"))
+    rows = [["variant", "seeds", *(title for title, _, _ in columns), "beyond noise"]]
+    for entry in entries:
         seeds = str(len(entry["seeds"])) + (f", {entry['failed']} failed" if entry["failed"] else "")
-        cells = ["" if entry.get(key) is None else format(entry[key], form) for key, form in columns.values()]
+        cells = ["" if entry.get(key) is None else format(entry[key], form) for _, key, form in columns]
         answer = {True: "yes", False: "no", None: "needs 2 seeds"}[entry["beyond_noise"]]
-        rows.append([name, seeds, *cells, "" if entry["difference"] is None else answer])
+        rows.append([entry["arm"], seeds, *cells, "" if entry["difference"] is None else answer])
     return markdown_table(rows)
 
 
-def _format_differences(outcomes: Sequence[Outcome]) -> str:
-    """Tabulate every setting in which the arms differ, those that follow from the varied ones included."""
-    settings = {outcome.arm.name: outcome.stored_settings() for outcome in outcomes}
+def _settings_table(settings: dict[str, dict[str, Any]]) -> str:
     rows = [["setting", *settings]]
     for key in dict.fromkeys(key for each in settings.values() for key in each):
         values = [each.get(key) for each in settings.values()]
@@ -78,9 +87,8 @@ def _format_differences(outcomes: Sequence[Outcome]) -> str:
     return markdown_table(rows) if len(rows) > 1 else "The arms have the same settings."
 
 
-def _write_csv(entries: dict[str, dict[str, Any]], path: Path) -> None:
-    """Write a row for each arm. A cell that has several values holds them as JSON."""
-    rows = [{"arm": name} | flatten(entry | {"tuning": json.dumps(entry["tuning"])}) for name, entry in entries.items()]
+def _write_csv(entries: Iterable[Entry], path: Path) -> None:
+    rows = [flatten(entry | {"tuning": json.dumps(entry["tuning"])}) for entry in entries]
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.DictWriter(file, list(dict.fromkeys(key for row in rows for key in row)), lineterminator="\n")
         writer.writeheader()
@@ -88,18 +96,14 @@ def _write_csv(entries: dict[str, dict[str, Any]], path: Path) -> None:
             writer.writerow({key: json.dumps(cell) if isinstance(cell, list) else cell for key, cell in row.items()})
 
 
-def _write_hparams(outcomes: Sequence[Outcome], score: str, root: Path) -> None:
-    """Add each run that is not there yet to TensorBoard's HParams tab."""
-    for outcome in outcomes:
-        for config, result in zip(outcome.runs.configs, outcome.runs.results, strict=True):
-            settings = dict(override.split("=", 1) for override in (*outcome.arm.overrides, *outcome.choice))
-            metrics = {f"final/{name}": result.final[name] for name in (score, "tokens_per_second")}
-            folder = root / "hparams" / Path(config.run_dir).relative_to(root)
-            if not folder.exists():
-                with SummaryWriter(str(folder)) as writer:
-                    writer.add_hparams(
-                        settings | {"arm": outcome.arm.label, "seed": config.seed}, metrics, run_name="."
-                    )
+def _write_hparams(entry: Entry, results: list[Result], score: str, root: Path) -> None:
+    settings = dict(setting.split("=", 1) for setting in entry["settings"]) | {"arm": entry["arm"]}
+    for seed, run_dir, result in zip(entry["seeds"], entry["run_dirs"], results, strict=True):
+        metrics = {f"final/{name}": result.final[name] for name in (score, "tokens_per_second")}
+        folder = root / "hparams" / Path(run_dir).relative_to(root)
+        if not folder.exists():
+            with SummaryWriter(str(folder)) as writer:
+                writer.add_hparams(settings | {"seed": seed}, metrics, run_name=".")
 
 
 def plot_curves(results: dict[str, list[Result]], score: str, path: Path) -> None:

@@ -23,9 +23,9 @@ def freeze_revision(name: str, root: Path, settings: dict[str, Any]) -> Path:
     if not found:
         raise UserError(f"--against {name}: {provenance.ROOT} has no such revision, or is no git checkout.")
     commit = found.decode().strip()
-    with zipfile.ZipFile(io.BytesIO(git(provenance.ROOT, "archive", "--format=zip", commit) or b"")) as archive:
-        sizes = {entry.filename: entry.file_size for entry in archive.infolist() if not entry.is_dir()}
-        files = {file: archive.read(file) for file in _source_names(sizes)}
+    archive = zipfile.ZipFile(io.BytesIO(git(provenance.ROOT, "archive", "--format=zip", commit) or b""))
+    sizes = {entry.filename: entry.file_size for entry in archive.infolist() if not entry.is_dir()}
+    files = {file: archive.read(file) for file in _source_names(sizes)}
     code = freeze(files, {"git_commit": commit, "git_diff": "", "git_untracked": {}}, root)
     command = [sys.executable, "-c", CHECK_SETTINGS]
     check = subprocess.run(command, cwd=code, input=json.dumps(settings), capture_output=True, text=True)
@@ -35,7 +35,7 @@ def freeze_revision(name: str, root: Path, settings: dict[str, Any]) -> Path:
 
 
 def working_tree() -> tuple[dict[str, bytes], dict[str, Any]]:
-    """Read the checkout's code as it is now, with its untracked files. Also returns its state in git."""
+    """Return the checkout's code as it is now, with its untracked files, and its state in git."""
     root = provenance.ROOT
     sizes = {name: (root / name).stat().st_size for name in git_files(root, "--cached", "--others")}
     return {name: (root / name).read_bytes() for name in _source_names(sizes)}, git_state(root)

@@ -1,18 +1,19 @@
 """A sweep from start to end: check the arms, tune them, train them and the baseline's other lengths, and report."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import chain, product
 
 from config import Config, RunError, UserError, get_config, notice
-from config.settings import FIELDS
-from experiments.arms import Arm, Variant, baseline_of, key_of, parse_arm, parse_variants
-from experiments.jobs import share_machine
+from config.flat import ALIASES
+from experiments.arms import Arm, baseline_of, parse_arm, parse_grid
 from experiments.multiplier import lengths_around
-from experiments.report import write_report
+from experiments.report import stored_settings, write_report
 from experiments.revisions import freeze, freeze_revision, working_tree
-from experiments.runs import Runner
-from experiments.verdict import Outcome
+from experiments.runs import Entry, Runner, has_setting
+from model.self_check import can_sample
+from model.variants import build_skeleton
 
 TUNING_OFFSET = 1000  # from the seeds that judge to those that choose
 
@@ -31,96 +32,93 @@ def sweep(
     lengths: Sequence[float] = (),
 ) -> str:
     """Run a sweep, and return its report. The arguments are the flags of sweep.py, and the same call resumes."""
-    runner = Runner(config, share_machine(jobs, config.runtime.device), rerun)
-    choices = parse_variants(tune)
-    named = [parse_arm(each) if isinstance(each, str) else each for each in arms]
+    runner = Runner(config, jobs, rerun)
+    named = [parse_arm(arm) if isinstance(arm, str) else arm for arm in arms]
     named = named or [Arm("" if varied and not against else "working")]
     if against:
-        baseline = Arm(against, code=freeze_revision(against, runner.root, runner.base))
+        revision = Arm(against, code=freeze_revision(against, runner.root, runner.base))
         code = freeze(*working_tree(), runner.root)
-        named = [baseline, *(replace(arm, code=code) for arm in named)]
-    compared = [replace(arm, varied=variant) for arm in named for variant in parse_variants(varied)]
-    _check(runner, compared, choices, verdict)
-    count = len(compared) * (seeds + (len(choices) * tune_seeds if tune else 0))
-    notice(f"The arms need {count} runs, {len(runner.slots)} at a time. Those that have finished are not repeated.")
+        named = [revision, *(replace(arm, code=code) for arm in named)]
+    compared = []
+    for arm, point in product(named, parse_grid(varied)):
+        compared.append(Arm(" ".join((arm.name, *point)).strip(), arm.settings + point, arm.code))
+    names = [arm.name for arm in compared]
+    if len(set(names)) < max(len(names), 2 if verdict else 1):
+        raise UserError("Each arm needs a name of its own, and --verdict needs a baseline and a change.")
+    choices = parse_grid(tune)
+    configs = [_check(runner, arm.adding(*choice), verdict) for arm in compared for choice in choices]
+    if verdict and any(map(_cannot_sample, configs)):  # or the verdict would mostly measure the sampled softmax
+        compared = [_with_whole_softmax(runner, arm) for arm in compared]
+    count = len(compared) * seeds + (len(configs) * tune_seeds if tune else 0)
+    notice(f"The arms need {count} runs, {len(runner.shares)} at a time. Those that have finished are not repeated.")
 
-    outcomes = [Outcome(arm, baseline_of(arm, compared).name) for arm in compared]
+    entries: dict[str, Entry] = {name: {"tuned": [], "tuning": {}, "lengths": []} for name in names}
     if tune:
         first = max(TUNING_OFFSET, seeds)
-        _tune(runner, outcomes, choices, range(first, first + tune_seeds))
-    tuned = {each.arm.adding(*each.choice): each for each in outcomes if each.choice or not tune}
-    for arm, runs in runner.train(list(tuned), range(seeds)).items():
-        tuned[arm].runs = runs
-    if verdict:
-        _sample_alike(runner, outcomes, seeds)
-    finished = [each for each in outcomes if each.runs.results]
+        compared = _tune(runner, compared, choices, range(first, first + tune_seeds), entries)
+    for arm, figures in runner.train(compared, range(seeds)).items():
+        entries[arm.name] = figures | {"baseline": baseline_of(arm.name, names)} | entries[arm.name]
+    finished = [entry for entry in entries.values() if entry["scores"]]
     if not finished:
-        raise RunError("\n".join(["Every run failed.", *(failure for each in outcomes for failure in each.failures)]))
-    for outcome in finished:
-        judged = [each for each in finished if each.baseline == outcome.arm.name and each is not outcome]
-        if verdict and judged:
-            _train_lengths(runner, outcome, judged, lengths, seeds)
-    return write_report(outcomes, runner.root, verdict)
+        raise RunError("\n".join(["Every run failed.", *chain(*runner.failures.values())]))
+    for arm in compared:
+        own = entries[arm.name]
+        judged = [entry for entry in finished if entry["baseline"] == arm.name and entry is not own]
+        if verdict and judged and own["scores"]:
+            factors = lengths or lengths_around([entry["flops"] / own["flops"] for entry in judged])
+            own["lengths"] = list(runner.train(_other_lengths(arm, own, factors), range(seeds)).values())
+        own["failures"] = runner.failures[arm.name]
+    return write_report(entries, runner.root, verdict)
 
 
-def _check(runner: Runner, arms: Sequence[Arm], choices: Sequence[Variant], verdict: bool) -> None:
-    """Refuse what cannot be compared, before anything trains."""
-    if len({arm.name for arm in arms}) < max(len(arms), 2 if verdict else 1):
-        raise UserError("Each arm needs a name of its own, and --verdict needs a baseline and a change.")
-    for arm, choice in product(arms, choices):
-        keys = ["run_dir", *map(key_of, arm.overrides + choice)]
-        if len(set(keys)) < len(keys):
-            raise UserError(f"{arm.name} would get {max(keys, key=keys.count)} twice. Keep one.")
-        try:
-            config = get_config(runner.base, arm.overrides + choice)
-        except UserError:
-            if all(key in FIELDS for key in keys):
-                continue  # a value that does not fit fails only its own arm
-            raise
-        if verdict and (config.training.max_minutes or config.training.resume_from or config.grpo):
-            raise UserError("--verdict needs whole runs of fixed lengths, without max_minutes, resume_from or grpo.")
-        validation = runner.identify(arm.adding(*choice))["validation"]
-        if validation != next(iter(runner.inputs.values()))["validation"]:
-            raise UserError(f"{arm.name} would be scored on different text. Name one data.validation for all arms.")
+def _check(runner: Runner, arm: Arm, verdict: bool) -> Config:
+    """Return an arm's settings, and refuse it if it cannot be compared."""
+    keys = [setting.partition("=")[0] for setting in ("run_dir", *arm.settings)]
+    keys = [ALIASES.get(key, key) for key in keys]
+    if len(set(keys)) < len(keys):
+        raise UserError(f"{arm.name} would get {max(keys, key=keys.count)} twice. Keep one.")
+    config = get_config(runner.base, arm.settings)
+    if verdict and (config.training.max_minutes or config.training.resume_from or config.grpo):
+        raise UserError("--verdict needs whole runs of fixed lengths, without max_minutes, resume_from or grpo.")
+    if runner.fingerprint(arm)["validation"] != next(iter(runner.first_seen.values()))["validation"]:
+        raise UserError(f"{arm.name} would be scored on different text. Name one data.validation for all arms.")
+    return config
 
 
-def _tune(runner: Runner, outcomes: Sequence[Outcome], choices: Sequence[Variant], offsets: range) -> None:
-    """Give each arm the choice with the best mean score. One that failed with any seed is never chosen."""
-    runs = runner.train([each.arm.adding(*choice) for each in outcomes for choice in choices], offsets)
-    for outcome in outcomes:
-        outcome.tuning = {choice: runs[outcome.arm.adding(*choice)] for choice in choices}
-        whole = {choice: each.figures() for choice, each in outcome.tuning.items() if not each.failures}
-        losses = {
-            choice: -each["reward"] if "reward" in each else each["bits_per_byte"] for choice, each in whole.items()
-        }
-        outcome.choice = min(losses, key=losses.__getitem__, default=())
+def _cannot_sample(config: Config) -> bool:
+    """Return whether a run's loss or head rules out the sampled softmax that it would get by default."""
+    is_default = config.from_scratch and config.training.softmax_sample is None
+    return is_default and not can_sample(build_skeleton(config.model.resolved(), vocab_size=256), config.training)
 
 
-def _sample_alike(runner: Runner, outcomes: Sequence[Outcome], seeds: int) -> None:
-    """If an arm's loss or head rules out the default sampled softmax, train the others again without it too.
-
-    Otherwise the verdict on that arm would mostly measure the cost of the whole vocabulary.
-    """
-    by_default = [
-        each for each in outcomes if each.runs.configs and each.runs.configs[0].training.softmax_sample is None
-    ]
-    samples = [each.stored_settings().get("training.softmax_sample") for each in by_default]
-    if 0 not in samples:
-        return
-    for outcome, sample in zip(by_default, samples, strict=True):
-        if sample:
-            outcome.arm = outcome.arm.adding("training.softmax_sample=0")
-            arm = outcome.arm.adding(*outcome.choice)
-            outcome.runs = runner.train([arm], range(seeds))[arm]
+def _with_whole_softmax(runner: Runner, arm: Arm) -> Arm:
+    is_default = get_config(runner.base, arm.settings).training.softmax_sample is None
+    return arm.adding("training.softmax_sample=0") if is_default and has_setting(arm.code, "softmax_sample") else arm
 
 
-def _train_lengths(runner: Runner, base: Outcome, judged: list[Outcome], factors: Sequence[float], seeds: int) -> None:
-    """Train a baseline at other lengths, which by default reach past the FLOPs of every arm that it judges."""
-    own = base.runs.figures()
-    factors = factors or lengths_around([each.runs.figures()["flops"] / own["flops"] for each in judged])
-    lengths = sorted({max(1, round(factor * own["steps"])) for factor in factors} - {own["steps"]})
-    arm = base.arm.adding(*base.choice)
-    if base.runs.configs[0].model.size:  # which would pick another batch for another length
-        arm = arm.adding(f"training.batch_size={base.stored_settings()['training.batch_size']}")
-    runs = runner.train([arm.adding(f"training.max_steps={steps}") for steps in lengths], range(seeds))
-    base.lengths = list(runs.values())
+def _tune(
+    runner: Runner, arms: list[Arm], choices: list[tuple[str, ...]], offsets: range, entries: dict[str, Entry]
+) -> list[Arm]:
+    """Return each arm with its best choice, and record the trials in its entry. A failed trial ranks last."""
+    trials = runner.train([arm.adding(*choice) for arm in arms for choice in choices], offsets)
+    tuned = []
+    for arm in arms:
+        losses = dict.fromkeys(choices, math.inf)
+        for choice in choices:
+            trial = trials[arm.adding(*choice)]
+            entries[arm.name]["tuning"][" ".join(choice)] = trial
+            if not trial["failed"]:
+                losses[choice] = -trial["reward"] if "reward" in trial else trial["bits_per_byte"]
+        best = min(choices, key=losses.__getitem__)
+        entries[arm.name]["tuned"] = list(best)
+        tuned.append(arm.adding(*best))
+    return tuned
+
+
+def _other_lengths(baseline: Arm, own: Entry, factors: Sequence[float]) -> list[Arm]:
+    """Return a baseline at these multiples of its own length."""
+    settings = stored_settings(own)
+    if settings["model.size"]:  # which would pick another batch for another length
+        baseline = baseline.adding(f"training.batch_size={settings['training.batch_size']}")
+    lengths = {max(1, round(factor * own["steps"])) for factor in factors} - {own["steps"]}
+    return [baseline.adding(f"training.max_steps={steps}") for steps in sorted(lengths)]

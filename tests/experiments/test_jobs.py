@@ -14,7 +14,7 @@ from fixtures import ROOT, needs_signals, saved_steps, series, settings_file, wa
 
 from config import UserError
 from experiments import jobs
-from experiments.jobs import Slot, share_machine
+from experiments.jobs import share_machine
 from experiments.sweep import sweep
 from training import provenance, train_model
 
@@ -37,8 +37,8 @@ time.sleep(100)
 def test_runs_go_at_once_a_failure_ends_only_itself_and_ctrl_c_ends_all(configure, tmp_path, monkeypatch):
     (tmp_path / "child.py").write_text(MEET)
     monkeypatch.setattr(jobs, "__file__", str(tmp_path / "jobs.py"))
-    cores = list(range(os.cpu_count()))
-    monkeypatch.setattr("experiments.sweep.share_machine", lambda *_: [Slot(cores, {"SLOT": slot}) for slot in "01"])
+    cores = str(list(range(os.cpu_count())))
+    monkeypatch.setattr("experiments.runs.share_machine", lambda *_: [{"CORES": cores, "SLOT": slot} for slot in "01"])
     before = set(psutil.Process().children())
     with pytest.raises(KeyboardInterrupt):
         sweep(configure(), arms=["bad seed=5", "a", "b", "c"], seeds=1, jobs=2)
@@ -50,7 +50,7 @@ def test_runs_go_at_once_a_failure_ends_only_itself_and_ctrl_c_ends_all(configur
 @needs_signals
 def test_a_run_saves_and_ends_when_its_sweep_is_killed(configure):
     config = configure(training__max_steps=10**6)
-    script = "import sys; from experiments.jobs import *; run_job(Path(sys.argv[1]), Path.cwd(), Slot(), StopSignals())"
+    script = "import sys; from experiments.jobs import *; run_job(Path(sys.argv[1]), Path.cwd(), {}, StopSignals())"
     sweeper = subprocess.Popen([sys.executable, "-c", script, settings_file(config)], cwd=ROOT, stderr=subprocess.PIPE)
     wait_for(lambda: Path(config.run_dir, "metrics.jsonl").exists() and series(config), sweeper)
     (run,) = psutil.Process(sweeper.pid).children()
@@ -68,8 +68,8 @@ def test_each_job_gets_its_own_cores_and_card(monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,1")
     slots = share_machine(3, "cuda")
-    assert [slot.environment["CUDA_VISIBLE_DEVICES"] for slot in slots] == ["5", "1"]
-    assert sorted(core for slot in slots for core in slot.cores) == [2, 3, 6, 7]
+    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in slots] == ["5", "1"]
+    assert sorted(core for slot in slots for core in json.loads(slot["CORES"])) == [2, 3, 6, 7]
     assert [len(share_machine(9, device)) for device in ("cpu", "cuda:1")] == [4, 1]
 
 

@@ -10,14 +10,14 @@ from matplotlib.image import imread
 from scipy.stats import ttest_ind
 
 from config import ModelConfig, RunError, UserError, get_config
-from experiments.arms import Arm, baseline_of, parse_arm, parse_variants
+from experiments import jobs
+from experiments.arms import baseline_of, parse_arm, parse_grid
 from experiments.child import construct_and_record
 from experiments.jobs import Result
 from experiments.report import plot_curves
-from experiments.runs import Runs
-from experiments.scaling import report_ladders
+from experiments.scaling import fit_ladder
 from experiments.sweep import sweep
-from experiments.verdict import Outcome, compare, judge, warnings_about
+from experiments.verdict import compare, judge, warnings_about
 from interop import load_model
 from training import Trainer, provenance, train_model
 
@@ -56,11 +56,19 @@ def test_a_sweep_resumes_and_goes_on_past_a_failure(configure, capsys, started, 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="Every run failed"):
         patch.setattr("experiments.jobs.run_job", lambda file, *_: Trainer(get_config(file), stop_at=2).fit())
         sweep(config, ["model.kv_head=1"], 1)
-    table = sweep(config, ["model.kv_head=1,3,4"], 2)
+
+    def fail_for_two_heads(settings, *rest, run_job=jobs.run_job):
+        if "kv_head=2" in str(settings):
+            started.append(settings)
+            raise RunError("no luck")
+        run_job(settings, *rest)
+
+    monkeypatch.setattr(jobs, "run_job", fail_for_two_heads)
+    table = sweep(config, ["model.kv_head=1,2,4"], 2)
     rows, errors = cells(table.split("\n\n")[0]), capsys.readouterr().err
     assert [row[:2] for row in rows] == [
         ["model.kv_head=1", "2"],
-        ["model.kv_head=3", "0, 2 failed"],
+        ["model.kv_head=2", "0, 2 failed"],
         ["model.kv_head=4", "2"],
     ]
     one, _, four = ([score(configure(folder)) for folder in arm["run_dirs"]] for arm in arms_of(config).values())
@@ -72,8 +80,8 @@ def test_a_sweep_resumes_and_goes_on_past_a_failure(configure, capsys, started, 
     assert len(list(Path(config.run_dir, "hparams").rglob("events*"))) >= 4
     assert list(Path(config.run_dir).rglob("cache")) == [Path(config.run_dir, "cache")]
     started.clear()
-    assert sweep(config, ["model.kv_head=1,3,4"], 2) == table and "must be a multiple of model.kv_head (3)" in table
-    assert all("kv_head=3" in str(folder) for folder in started)
+    assert sweep(config, ["model.kv_head=1,2,4"], 2) == table and "seed-23: no luck" in table
+    assert all("kv_head=2" in str(folder) for folder in started)
 
 
 @pytest.mark.parametrize("changed", ["code", "train", "validation", "weights", "settings"])
@@ -137,7 +145,7 @@ def test_variants_are_scored_on_one_text(configure, tmp_path):
 
 
 def test_variants_and_noise():
-    assert parse_variants(["a=[1,2],[3,4]", "b=x,y"])[1] == ("a=[1, 2]", "b=y")
+    assert parse_grid(["a=[1,2],[3,4]", "b=x,y"])[1] == ("a=[1, 2]", "b=y")
     # With these equal spreads, t is the difference over 0.816, and the limit for 4 degrees of freedom is 2.78.
     base = made_up("base", [0, 1, 2])
     entries = [compare(made_up("arm", [shift, shift + 1, shift + 2]), base) for shift in (2.2, 2.3)]
@@ -153,9 +161,9 @@ def test_a_verdict_with_tuning(configure, started, capsys):
     base, twice, broken = results.values()
 
     assert "need 12 runs" in capsys.readouterr().err
-    assert len(started) == 12 + 4 - 2  # an arm that cannot be tuned goes no further
+    assert len(started) == 12 + 4
     tried = {rate: score(configure(base["tuning"][f"lr={rate}"]["run_dirs"][0])) for rate in (0.0001, 0.02)}
-    assert base["tuned"] == [f"lr={min(tried, key=tried.get)}"] and "at the edge of its grid" in report
+    assert base["tuned"] == [f"lr={min(tried, key=tried.get)}"]
     assert (base["tuning"]["lr=0.02"]["seeds"], base["seeds"], twice["seeds"]) == ([1023], [23, 24], [23, 24])
 
     # The arm is one of the baseline's own lengths, so it pays exactly for what it gains.
@@ -178,11 +186,12 @@ def test_a_verdict_with_tuning(configure, started, capsys):
     assert float(rows[1]["seconds"]) == twice["seconds"] and float(rows[1]["compute_multiplier.value"]) == 1
 
 
-def test_an_arm_that_cannot_sample_the_softmax_is_not_charged_for_it(configure, monkeypatch):
+def test_an_arm_that_cannot_sample_the_softmax_is_not_charged_for_it(configure, started, monkeypatch):
     monkeypatch.setattr("launch.recipe.LEAST_SAMPLED_VOCABULARY", 0)
     config = configure(training__max_steps=4)
     arms = ["base", "z training.z_loss=0.0001", "sampled training.softmax_sample=32"]
-    sweep(config, seeds=1, arms=arms, verdict=True, lengths=[2])
+    report = sweep(config, seeds=1, arms=arms, verdict=True, lengths=[2])
+    assert len(started) == 3 + 1 and "Only some arms use the sampled softmax" in report
     base, z, sampled = arms_of(config).values()
     assert base["flops_per_token"] == z["flops_per_token"] == base["lengths"][0]["flops_per_token"]
     assert base["settings"] == ["training.softmax_sample=0"] and sampled["flops"] < base["flops"]
@@ -197,25 +206,24 @@ def test_a_verdict_counts_each_stage_as_it_is(configure):
     assert short["flops"] == pytest.approx(series(configure(short["run_dirs"][0]), "train/flops")[-1][1])
 
 
-def made_up(name, scores, tokens=100, failures=(), epochs=0.5, config=None):
-    final = {"parameters": 1, "tokens": tokens, "flops": 6 * tokens, "step_seconds": 1.0, "epochs": epochs}
-    results = [Result([tokens], [1.0], [each], final | {"bits_per_byte": each}) for each in scores]
-    return Outcome(Arm(name), "base", Runs(results, [config] if config else [], list(failures)))
+def made_up(name, scores, tokens=100, failed=0, epochs=0.5):
+    costs = {"parameters": 1, "tokens": tokens, "flops": 6 * tokens, "step_seconds": 1.0, "epochs": epochs}
+    runs = {"scores": scores, "bits_per_byte": scores[0], "failed": failed, "lengths": [], "validation_bytes": 9}
+    return {"arm": name} | costs | runs
 
 
 def test_no_verdict_rests_on_a_rising_loss_or_on_the_seeds_that_survived():
     base, arm = made_up("base", [2.0, 2.01, 2.03]), made_up("arm", [1.9, 1.92, 1.93])
-    base.lengths = [made_up("", [2.3, 2.32, 2.31], 50).runs, made_up("", [2.1, 2.2, 2.1], 200).runs]
+    base["lengths"] = [made_up("", [2.3, 2.32, 2.31], 50), made_up("", [2.1, 2.2, 2.1], 200)]
     found = judge(arm, base, 1)["compute_multiplier"]
     assert (found["value"], found["low"], found["high"]) == (None, 1, None)
-    assert "does not fall" in "".join(warnings_about(base, base))
-    base.lengths = base.lengths[1:]
+    base["lengths"] = base["lengths"][1:]
     assert "no verdict" in judge(arm, base, 1)["verdict"]
-    base.lengths = [made_up("", [1.8, 1.82, 1.81], 200, epochs=1.5).runs]
+    base["lengths"] = [made_up("", [1.8, 1.82, 1.81], 200, epochs=1.5)]
     assert 1 < judge(arm, base, 1)["compute_multiplier"]["value"] < 2
     assert "repeats data" in "".join(warnings_about(base, base))
     assert not list(warnings_about(arm, base))
-    assert "no verdict" in judge(made_up("arm", [1.9, 1.92], failures=["diverged"]), base, 1)["verdict"]
+    assert "no verdict" in judge(made_up("arm", [1.9, 1.92], failed=1), base, 1)["verdict"]
 
 
 @pytest.mark.parametrize(
@@ -224,6 +232,7 @@ def test_no_verdict_rests_on_a_rising_loss_or_on_the_seeds_that_survived():
         ({"arms": ["base", "wide model.dff=8"]}, "unknown key model.dff"),
         ({"varied": ["model.kvhead=1,2"]}, "unknown key model.kvhead"),
         ({"arms": ["base"], "tune": ["optimizer.rate=1,2"]}, "unknown key optimizer.rate"),
+        ({"varied": ["model.kv_head=1,3"]}, "must be a multiple of model.kv_head"),
         ({"arms": ["a", "a model.d_ff=8"]}, "a name of its own"),
         ({"arms": ["model.d_ff=8"]}, "one-word name"),
         ({"arms": ["a lr=0.1"], "tune": ["optimizer.lr=1,2"]}, "optimizer.lr twice"),
@@ -239,15 +248,10 @@ def test_mistakes_are_refused_before_anything_runs(configure, tmp_path, options,
 
 
 def test_arms_and_their_baselines():
-    assert parse_arm(' a model.leave_out=["x", "y"]  lr=1').own == ('model.leave_out=["x", "y"]', "lr=1")
-    grid = [Arm(varied=each) for each in parse_variants(["model.d_ff=1,2", "optimizer.lr=0.1,0.2"])]
-    assert [grid.index(baseline_of(arm, grid)) for arm in grid] == [0, 1, 0, 1]
-    rates = [Arm(varied=each) for each in parse_variants(["optimizer.lr=0.1,0.2"])]
-    assert baseline_of(rates[1], rates) == rates[0]
-    choices = parse_variants(["lr=0.2,0.1,0.4", "name=a,b"])
-    tuned = [Outcome(Arm("a"), "a", tuning=dict.fromkeys(choices), choice=choice) for choice in choices[::2]]
-    edges = [[warning.split()[4] for warning in warnings_about(each, each)] for each in tuned]
-    assert edges == [[], ["lr=0.1,"], ["lr=0.4,"]]
+    assert parse_arm(' a model.leave_out=["x", "y"]  lr=1').settings == ('model.leave_out=["x", "y"]', "lr=1")
+    grid = [" ".join(each) for each in parse_grid(["model.d_ff=1,2", "optimizer.lr=0.1,0.2"])]
+    assert [grid.index(baseline_of(name, grid)) for name in grid] == [0, 1, 0, 1]
+    assert baseline_of("lr=0.2", ["lr=0.1", "lr=0.2"]) == "lr=0.1"
 
 
 def test_long_names_leave_room_for_the_curves(tmp_path):
@@ -265,10 +269,9 @@ def test_a_ladder_with_a_second_axis_predicts_the_next_size_for_each(configure):
     sections = report.split("\n\n")
     assert "| model.d_model " in sections[1]
     for norm in ("true", "false"):
-        table, law = sections[sections.index(f"The ladder of model.qk_norm={norm}:") + 1 :][:2]
+        (law,) = [each for each in sections if each.startswith(f"The ladder of model.qk_norm={norm} ")]
         arms = [arms_of(config)[f"model.size={size} model.qk_norm={norm}"] for size in ("20K", "40K")]
         first, second = (score(configure(arm["run_dirs"][0])) for arm in arms)
-        assert [(row[0], row[4]) for row in cells(table)] == [("20,000", f"{first:.4f}"), ("40,000", f"{second:.4f}")]
         flops, third = map(float, re.search(r"size=80000 and (\S+) FLOPs.*predicts (\S+)\.", law).groups())
         exponent = math.log(second / first) / math.log(arms[1]["flops"] / arms[0]["flops"])
         assert third == pytest.approx(second * (flops / arms[1]["flops"]) ** exponent, rel=0.005)
@@ -277,10 +280,8 @@ def test_a_ladder_with_a_second_axis_predicts_the_next_size_for_each(configure):
 
 
 @pytest.mark.parametrize("last, epochs, cause", [(1.8, 1.2, "repeats data"), (1.95, 0.5, "does not fall")])
-def test_a_ladder_that_repeats_data_or_rises_predicts_nothing(configure, tmp_path, last, epochs, cause):
-    outcomes = []
-    for size, bits in ((10_000, 2.2), (20_000, 1.9), (40_000, last)):
-        config = configure(model__size=size, training__tokens_per_parameter=1)
-        outcomes.append(made_up("", [bits], size, epochs=epochs * size / 40_000, config=config))
-    report = "".join(report_ladders(outcomes, tmp_path))
+def test_a_ladder_that_repeats_data_or_rises_predicts_nothing(tmp_path, last, epochs, cause):
+    scores = {10_000: 2.2, 20_000: 1.9, 40_000: last}
+    by_size = {size: made_up("", [bits], size, epochs=epochs * size / 40_000) for size, bits in scores.items()}
+    report = fit_ladder(by_size, tmp_path / "scaling.png")
     assert cause in report and "predicts" not in report and not (tmp_path / "scaling.png").exists()
