@@ -18,9 +18,8 @@ def main() -> None:
 
     from interop import export_model
 
-    print(
-        export_model(arguments.model, arguments.format, arguments.out, arguments.allow_changed_model, arguments.dtype)
-    )
+    out = export_model(arguments.model, arguments.format, arguments.out, arguments.allow_changed_model, arguments.dtype)
+    print(out)
 
 
 if __name__ == "__main__":

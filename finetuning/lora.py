@@ -64,7 +64,7 @@ def _adapt(layer: Any, settings: LoraConfig) -> None:
 
 
 def _target_layers(model: nn.Module, settings: LoraConfig) -> list[nn.Module]:
-    """An architecture that lacks the default projections gets those that peft chooses for it."""
+    """Find the layers of `lora.targets`. A model that lacks the default ones gets those that peft would choose."""
     layers = [(name.rpartition(".")[2], layer) for name, layer in model.named_modules()]
     layers = [(name, layer) for name, layer in layers if isinstance(layer, nn.Linear) or is_transposed(layer)]
     present = {name for name, _ in layers}
@@ -79,11 +79,10 @@ def _target_layers(model: nn.Module, settings: LoraConfig) -> list[nn.Module]:
 
 
 def _chat_token_ids(tokenizer: Tokenizer) -> list[int]:
-    """Plain text never has the template's tokens, so pretraining may only have taught a model to avoid them."""
+    """List the template's tokens, which plain text never has, so that a base model has not learned them."""
     template = tokenizer.conventions.chat_template
-    return sorted(
-        index for token, index in tokenizer.special_ids.items() if token in template or token in VISIBLE_MARKERS
-    )
+    special = tokenizer.special_ids
+    return sorted(special[token] for token in special if token in template or token in VISIBLE_MARKERS)
 
 
 class TokenRows(nn.Module):

@@ -22,7 +22,7 @@ def is_transposed(layer: nn.Module) -> bool:
 
 
 class AdaptedModel(StoredModel):
-    """The model of a checkpoint, with any adapters merged into its weights."""
+    """Loads the model of a checkpoint, with any adapters merged into its weights."""
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Return the shapes of the stored tensors, without the adapters."""

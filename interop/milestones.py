@@ -23,12 +23,9 @@ def check_exports(training: TrainingConfig, model: nn.Module, tokenizer: Tokeniz
     if formats and name and not training.allow_changed_model:
         raise UserError(f"training.export_milestones cannot export {name}, which is not part of model/. Move it there.")
     if "gguf" in formats:
-        try:
-            check_gguf(model)
-            if tokenizer:
-                split_name(tokenizer)
-        except UserError as error:
-            raise UserError(f"training.export_milestones has gguf. {error}") from None
+        check_gguf(model)
+        if tokenizer:
+            split_name(tokenizer)
     if "transformers" in formats and isinstance(model, GPT) and is_stock(model):
         stock_config(model.config.resolved())  # which refuses a Llama that transformers does not take
 

@@ -12,13 +12,13 @@ from model.variants import build_model
 
 
 class FirstlightConfig(PretrainedConfig):
-    """`config.json`. Its key `firstlight` holds the `model` settings of the run."""
+    """In `config.json`, the key `firstlight` holds the `model` settings of the run."""
 
     model_type = "firstlight"
 
 
 class FirstlightForCausalLM(PreTrainedModel, GenerationMixin):
-    """The decoder behind the interface of transformers. It has no key-value cache, so long generations are slow."""
+    """Gives the decoder the interface of transformers, without a key-value cache."""
 
     config_class = FirstlightConfig
     base_model_prefix = "model"
@@ -39,7 +39,7 @@ class FirstlightForCausalLM(PreTrainedModel, GenerationMixin):
                 self.model.get_buffer(name).copy_(value)
 
     def get_input_embeddings(self) -> nn.Module:
-        """The embedding table."""
+        """Return the embedding table."""
         return self.model.embedding
 
     def forward(
@@ -58,5 +58,5 @@ class FirstlightForCausalLM(PreTrainedModel, GenerationMixin):
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, **unused: Any
     ) -> dict[str, Any]:
-        """Every step sees the whole text."""
+        """Give every step the whole text."""
         return {"input_ids": input_ids, "attention_mask": attention_mask}

@@ -26,7 +26,7 @@ IGNORED_KEYS = ("auto_map", "_implementation", "_implementation_internal", "tran
 
 
 class TransformersModel(LanguageModel):
-    """A model that our decoder cannot compute. Of `config`, only `seq_len` and `rope_theta` take effect."""
+    """Runs a model that our decoder cannot compute. Of `config`, only `seq_len` and `rope_theta` take effect."""
 
     lengths_vary = True
     needs_probe = False  # no edit of model/ changes what it computes
@@ -52,8 +52,10 @@ class TransformersModel(LanguageModel):
             self.network.get_output_embeddings().optimizer_role = "head"
         arguments = inspect.signature(self.network.forward).parameters
         self._cache_name = "cache" if "cache" in arguments else "past_key_values"  # renamed during version 5
-        stacks = [each for each in self.modules() if isinstance(each, nn.ModuleList) and len(each) == config.n_layers]
-        self._blocks_not_recomputed = [block for stack in stacks for block in stack]
+        self._blocks_not_recomputed: list[nn.Module] = []
+        for module in self.modules():
+            if isinstance(module, nn.ModuleList) and len(module) == config.n_layers:
+                self._blocks_not_recomputed += module
         self.register_state_dict_post_hook(_drop_tied_tensors)
 
     def checkpoint_files(self) -> dict[str, str]:
@@ -101,7 +103,8 @@ class TransformersModel(LanguageModel):
         for row, (before, past) in enumerate(cache):
             count = tokens.size(1) if positions is None else min(tokens.size(1), int(positions[row, -1]) + 1)
             whole = torch.cat((before, tokens[row : row + 1, -count:]), dim=1)
-            if count > 1 and {type(layer).__name__ for layer in getattr(past, "layers", [None])} - ATTENTION_CACHES:
+            kinds = {type(layer).__name__ for layer in getattr(past, "layers", [None])}
+            if count > 1 and kinds - ATTENTION_CACHES:
                 past = None  # the text is read again, since a recurrent layer's cache takes one token at a time
             output, past = self._run(whole if past is None else whole[:, -count:], past, use_cache=True)
             cache[row] = (whole, past)
@@ -147,7 +150,7 @@ def _drop_tied_tensors(model: nn.Module, state: dict[str, Tensor], prefix: str, 
 
 
 class ForeignModel(AdaptedModel):
-    """A checkpoint of a `TransformersModel`, or a folder in transformers' format that becomes one."""
+    """Builds a `TransformersModel`, from a checkpoint or from a folder in transformers' format."""
 
     def construct(self, model_config: ModelConfig, given: ModelArgument = None) -> nn.Module:
         """Return a `TransformersModel` with random weights. Settings that it would ignore are refused."""

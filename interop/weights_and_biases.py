@@ -8,12 +8,13 @@ from typing import Any
 
 from checkpoint import write_atomically
 from config import Config, UserError, import_extra, notice, printable
+from config.section import flatten
 from training import Callback, Metrics, Trainer
 
 # By default the client records the command line, paths, git's state, the packages, the machine and the console.
 PRIVATE = {"console": "off", "host": "", "disable_git": True, "save_code": False, "x_save_requirements": False}
 PRIVATE |= {"x_disable_meta": True, "x_disable_stats": True, "x_disable_machine_info": True}
-SECTIONS_WITHOUT_TEXT = ("model", "optimizer", "lora", "grpo", "runtime")  # whose strings are all choices
+WITHOUT_TEXT = ("model.", "optimizer.", "lora.", "grpo.", "runtime.")  # whose strings are all choices
 
 
 class WeightsAndBiases(Callback):
@@ -41,7 +42,11 @@ class WeightsAndBiases(Callback):
             self.run = self.wandb.init(**options, mode="offline")
             files = shlex.quote(str(Path(self.run.dir).parent))
             notice(f"Weights & Biases failed, so it is logged offline. Send it later: wandb sync {files}")
-        self.run.config.update(_without_text(trainer.config.model_dump(mode="json")), allow_val_change=True)
+        public = {}
+        for key, value in flatten(trainer.config.model_dump(mode="json")).items():
+            if key.startswith(WITHOUT_TEXT) or (isinstance(value, int | float) and key.count(".") < 2):
+                public[key] = value
+        self.run.config.update(public, allow_val_change=True)
         # Our step is the x-axis. W&B's own cannot go back, and would drop the steps that run again after a kill.
         self.run.define_metric("*", step_metric="step")
 
@@ -61,12 +66,3 @@ class WeightsAndBiases(Callback):
     def on_end(self, trainer: Trainer) -> None:
         """Wait until everything is sent."""
         self.run.finish()
-
-
-def _without_text(settings: dict[str, Any]) -> dict[str, Any]:
-    """Keep the numbers of every section, and the other values only where no setting can hold a path or text."""
-    public = {key: settings[key] for key in ("seed", *SECTIONS_WITHOUT_TEXT)}
-    for name, section in settings.items():
-        if isinstance(section, dict) and name not in public:
-            public[name] = {key: value for key, value in section.items() if isinstance(value, int | float)}
-    return public

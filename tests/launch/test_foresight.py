@@ -26,7 +26,7 @@ def test_speedrun_with_a_gguf_milestone_is_refused_before_the_download(tmp_path,
     monkeypatch.setattr("launch.plan.open_data", None)
     config = get_config("speedrun", ['training.export_milestones=["gguf"]', "runtime.device=cpu"])
     for start in (Trainer, lambda config: list(dry_run(config))):
-        with pytest.raises(UserError, match="export_milestones has gguf.*not a stock"):
+        with pytest.raises(UserError, match="cannot go into GGUF.*not a stock"):
             start(config)
     assert not list(tmp_path.iterdir())
 
