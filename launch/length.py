@@ -8,31 +8,53 @@ from itertools import pairwise
 from checkpoint import Checkpoint, Length, Stage
 from config import Config, UserError
 from config.settings import StageConfig
+from launch.recipe import most_tokens
 
 WHOLE_SOFTMAX_FROM = 0.88  # of the run. A model that only ever saw samples of the vocabulary would score worse.
 
 
-def choose_length(config: Config, parent: Checkpoint | None, tokens: float) -> Length:
-    """Lay out a run of `training.max_steps`, or else of `tokens`. Both include a branch's `parent`."""
-    steps = config.training.max_steps
-    if steps:
-        tokens = bisect_right(range(2**52), steps, key=lambda tokens: _lay_out(config, parent, tokens).steps) - 1
-    else:
+def planned_tokens(config: Config, size: int, epoch_tokens: int | None, tokens_per_second: float) -> float:
+    """Return the settings' length in tokens, for a model of `size` parameters."""
+    training = config.training
+    if training.max_minutes:
+        return 60 * training.max_minutes * tokens_per_second
+    if training.max_steps:
+        return training.max_steps * config.batch_tokens
+    if training.epochs:
+        return training.epochs * (epoch_tokens or 0)
+    return training.max_tokens or (training.tokens_per_parameter or 0) * size
+
+
+def choose_length(
+    config: Config, parent: Checkpoint | None, size: int, epoch_tokens: int | None, tokens_per_second: float
+) -> Length:
+    """Lay out a run's steps and stages. A branch's length counts its parent's part too."""
+    training = config.training
+    done = parent.description.length.tokens_at(parent.step) if parent else 0
+    tokens = planned_tokens(config, size, epoch_tokens, tokens_per_second)
+    if training.max_steps:  # stages may have other batches, so search for the most tokens that take these steps
+        tokens = bisect_right(range(2**52), training.max_steps, key=lambda n: _lay_out(config, parent, n).steps) - 1
+    elif training.epochs:  # only an estimate, which must leave a step
+        tokens = max(tokens, done + 1)
+    elif parent and training.max_minutes and training.max_minutes == parent.config.training.max_minutes:
+        tokens = parent.description.length.tokens
+    elif training.max_minutes:
+        left = tokens - (parent.state["progress"]["train_seconds"] * tokens_per_second if parent else 0)
+        steps = min(round(left / config.batch_tokens), most_tokens(config, epoch_tokens) / config.batch_tokens)
+        tokens = done + (max(1, int(steps)) * config.batch_tokens if left > 0 else 0)
+    if not training.max_steps:
         tokens = _lay_out(config, parent, tokens).tokens  # whole steps, so that a branch finds the same stages
-    length = _lay_out(config, parent, tokens, steps)
+    length = _lay_out(config, parent, tokens)
     if parent and not length.stages:
         raise too_short_error(parent)
     for stage in length.stages:
         if config.model.seq_len % stage.seq_len:
-            raise UserError(
-                f"training.stages has a seq_len of {stage.seq_len}, which does not divide model.seq_len, "
-                f"{config.model.seq_len}."
-            )
-    return length
+            raise UserError(f"training.stages has a seq_len of {stage.seq_len}, which does not divide model.seq_len.")
+    return replace(length, steps=training.max_steps or length.steps)
 
 
 def stage_fractions(config: Config) -> list[tuple[float, Stage]]:
-    """Return each stage, as yet without its first step, and the fraction of the run at which it ends."""
+    """Return the fraction of the run at which each stage ends, and the stage, as yet without its first step."""
     training = config.training
     entries = [StageConfig(start=0), *(training.stages or [])]
     starts = {entry.start for entry in entries}
@@ -47,7 +69,7 @@ def stage_fractions(config: Config) -> list[tuple[float, Stage]]:
     return stages
 
 
-def _lay_out(config: Config, parent: Checkpoint | None, tokens: float, steps: int | None = None) -> Length:
+def _lay_out(config: Config, parent: Checkpoint | None, tokens: float) -> Length:
     """Divide `tokens` among the stages, in whole steps."""
     sequence_tokens = config.batch_tokens // config.training.batch_size
     step = parent.step if parent else 0
@@ -55,18 +77,17 @@ def _lay_out(config: Config, parent: Checkpoint | None, tokens: float, steps: in
     done = start_tokens
     stages = []
     for end, stage in stage_fractions(config):
-        count = math.ceil((round(end * tokens) - done) / (stage.batch_size * sequence_tokens))
+        batch_tokens = stage.batch_size * sequence_tokens
+        count = math.ceil((round(end * tokens) - done) / batch_tokens)
+        if end < 1 and done + count * batch_tokens >= round(tokens):  # the last stage must keep a step
+            count -= 1
         if count > 0:
             stages.append(replace(stage, first_step=step + 1))
             step += count
-            done += count * stage.batch_size * sequence_tokens
-    return Length(steps or step, tuple(stages), sequence_tokens, config.training.epochs, start_tokens)
+            done += count * batch_tokens
+    return Length(step, tuple(stages), sequence_tokens, config.training.epochs, start_tokens)
 
 
 def too_short_error(parent: Checkpoint) -> UserError:
     """Make the error for a branch that has nothing left to do."""
-    progress = parent.state["progress"]
-    return UserError(
-        f"{parent.path} is already at step {parent.step}, after {progress['tokens']:,} tokens and "
-        f"{progress['train_seconds'] / 60:.2g} minutes. A branch's length counts those too. Set a longer run."
-    )
+    return UserError(f"{parent.path} is already at step {parent.step}, which a branch counts too. Set a longer run.")

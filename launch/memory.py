@@ -1,7 +1,6 @@
-"""The memory that a run needs, the memory that there is, and the micro-batch size that follows from the two."""
+"""The memory that a run needs, and the memory that there is."""
 
 import ctypes
-import math
 import platform
 import sys
 from collections.abc import Iterator
@@ -19,17 +18,14 @@ from model.kernels.loss import chunk_tokens
 
 STATE = "weights, gradients and optimizer"
 SMALLER_MODEL = "Lower model.d_model or model.n_layers, or shard the model with torchrun and runtime.strategy=fsdp."
-SMALLER_STEP = "Lower training.micro_batch_size, or set runtime.activation_checkpointing. The results stay the same."
-# The most tokens in a micro-batch, unless the settings say otherwise. On a GPU, more would save almost no launches.
-MOST_TOKENS = {"cuda": 131_072, "cpu": 4096, "mps": 4096}
-MOST_PADDING = 1 / 16
+SMALLER_STEP = "Lower training.micro_batch_size, or set runtime.activation_checkpointing."
 HEADROOM = 0.08  # of a card's memory, for fragmentation and for NCCL's buffers
 
 
 def stored_bytes(config: Config, costs: Costs) -> int:
-    """Return the size of the weights and the optimizer's state, which is what a checkpoint holds."""
+    """Return the size of a checkpoint: the weights and the optimizer's state."""
     weights = 4 * costs.parameters
-    if not config.trains_all_weights:
+    if config.lora:
         return weights
     moments = 2 * (weights - _bigram_bytes(config, costs))
     if config.optimizer_name == "muon":  # which keeps only one
@@ -44,7 +40,7 @@ def expected_memory(
     seq_len = config.model.seq_len
     itemsize = precision.dtype.itemsize
     bigrams = _bigram_bytes(config, costs)
-    gradients = (4 * costs.parameters - bigrams) * config.trains_all_weights
+    gradients = 0 if config.lora else 4 * costs.parameters - bigrams
     state = stored_bytes(config, costs) + gradients
     if config.runtime.strategy == "fsdp" and ranks > 1:
         state = (state - bigrams) // ranks + 4 * (costs.parameters - costs.matrix_parameters)  # tables are gathered
@@ -79,7 +75,7 @@ def _bigram_bytes(config: Config, costs: Costs) -> int:
 
 
 def training_attention_kernel(config: Config, costs: Costs, precision: Precision) -> str:
-    """Return the attention kernel that training will get, with the keys repeated if none takes grouped heads."""
+    """Return the name of the attention kernel that training will get."""
     if precision.device.type == "cuda" and not torch.cuda.is_available():  # a dry run for another machine
         return "memory-efficient"
     head_dim = min(costs.head_dim or config.model.head_width, 4096)  # so that an absurd setting takes no memory
@@ -93,7 +89,7 @@ def training_attention_kernel(config: Config, costs: Costs, precision: Precision
 
 
 def total_memory(device: torch.device) -> int:
-    """Return the bytes that this process may use on the device. On the host, that includes swap and respects limits."""
+    """Return the bytes that this process may use on the device, swap included."""
     if device.type == "cuda":
         fraction = torch.cuda.get_per_process_memory_fraction(device)
         return int(torch.cuda.get_device_properties(device).total_memory * fraction)
@@ -114,24 +110,9 @@ def free_memory(device: torch.device) -> int:
     return min(psutil.virtual_memory().available, total_memory(device) - psutil.Process().memory_info().rss)
 
 
-def first_micro_batch_size(
-    config: Config, costs: Costs, precision: Precision, ranks: int, compiled: bool, memory: int
-) -> int:
-    """Return the size from the settings, or else the best one that the estimate fits into a card with this `memory`."""
-    sequences = math.ceil(config.batch_sequences / ranks)
-    default = max(1, MOST_TOKENS[precision.device.type] // config.model.seq_len)
-    if config.training.micro_batch_size or precision.device.type != "cuda":
-        micro_batches = math.ceil(sequences / (config.training.micro_batch_size or default))
-        return math.ceil(sequences / micro_batches)
-    for limit in range(min(sequences, default), 0, -1):
-        if sum(expected_memory(config, costs, precision, limit, ranks, compiled).values()) <= (1 - HEADROOM) * memory:
-            break
-    return best_size_up_to(limit, sequences)
-
-
 def best_size_up_to(limit: int, sequences: int) -> int:
-    """Return a large size of at most `limit` into which `sequences` divide with little or no padding."""
-    sizes = [size for size in range(limit, 0, -1) if -sequences % size <= MOST_PADDING * sequences]
+    """Return a large micro-batch size of at most `limit`, into which `sequences` divide with little padding."""
+    sizes = [size for size in range(limit, 0, -1) if -sequences % size <= sequences / 16]
     large = [size for size in sizes if size > sizes[0] / 2]
     return min(large, key=lambda size: -sequences % size)
 

@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 
-from checkpoint import Checkpoint, Description, Length
+from checkpoint import Description, Length
 from config import Config, UserError
 from data import Cursor, Splits
 from launch import addons
 from launch.data import context_for_data, open_data, starting_cursors
-from launch.execution import Execution, choose_run_precision, plan_execution
-from launch.length import choose_length, stage_fractions, too_short_error
-from launch.memory import expected_memory, total_memory
-from launch.recipe import most_tokens, with_recipe, with_shortcuts
-from launch.sizing import Budget, context_for, with_batch, with_shape, with_vocabulary
-from launch.speed import GPU_UTILISATION, Card, typical_flops_per_second
+from launch.execution import Execution, Machine, choose_run_precision, find_machine, plan_execution
+from launch.length import choose_length, planned_tokens, stage_fractions, too_short_error
+from launch.memory import expected_memory
+from launch.recipe import with_recipe, with_shortcuts
+from launch.sizing import choose_batch, choose_size, context_for
+from launch.speed import Card
 from launch.start import Start, find_start
 from launch.vocabulary import find_tokenizer
 from launch.world import World
@@ -30,42 +30,39 @@ from model.variants import ModelArgument, count_size
 from tokenizer import Tokenizer
 
 USUAL_CONTEXT = 2048  # the most that a run takes unasked for chat rows, or from someone else's model
-LEAST_CONTEXT = 128
 
 
 @dataclass(frozen=True)
-class Plan:
-    """A run's stored description, its opened data and tokenizer, and how this machine carries it out."""
+class Outline:
+    """The part of a plan that can be made without reading the data."""
 
-    description: Description
+    config: Config  # with every value written out
+    before_recipe: Config  # without the values that follow from the length
     start: Start
-    before_recipe: Config  # the settings without the values that follow from the length
-    splits: Splits
-    tokenizer: Tokenizer
-    cursors: list[Cursor]  # where the data starts
+    length: Length
     epoch_tokens: int | None  # about how many the run can read before any repeats
     costs: Costs  # at the full context, with the whole vocabulary
     shape_flops: dict[tuple[int, int | None], int]  # for a token, by a stage's `seq_len` and `softmax_sample`
     size: int  # the parameters that `model.size` counts
-    precision: Precision
-    precision_reason: str
+    machine: Machine
     execution: Execution
-
-    @property
-    def config(self) -> Config:
-        """The settings, with every value written out."""
-        return self.description.config
-
-    @property
-    def length(self) -> Length:
-        """The run's steps, stages and tokens."""
-        return self.description.length
 
     def flops_per_token(self, step: int | None = None) -> float:
         """Return the mean FLOPs of a token up to this step, or over the whole run."""
-        tokens = self.length.stage_tokens(step or self.length.steps)
         flops = [self.shape_flops[stage.seq_len, stage.softmax_sample] for stage in self.length.stages]
-        return fmean(flops, tokens)
+        return fmean(flops, self.length.stage_tokens(step or self.length.steps))
+
+
+@dataclass(frozen=True)
+class Plan(Outline):
+    """An outline, with the opened data and the tokenizer."""
+
+    description: Description  # what checkpoints store of the plan
+    splits: Splits
+    tokenizer: Tokenizer
+    cursors: list[Cursor]  # where the data starts
+    precision: Precision
+    precision_reason: str
 
 
 def make_plan(
@@ -76,166 +73,131 @@ def make_plan(
     write: bool = True,
     card: Card | None = None,
 ) -> Plan:
-    """Plan a run. With `write`, missing data is downloaded and a new tokenizer is saved.
-
-    Minutes become steps at the typical speed of the device, or of a `card` that is not here.
-    """
+    """Plan a run for this machine, or for a `card`. With `write`, data is downloaded and a new tokenizer saved."""
     config, start = find_start(config, world, model)
-    config = addons.prepare_settings(config)
     parent = start.checkpoint
-    config, precision, precision_reason = choose_run_precision(config, parent.config if parent else None, world)
+    config = addons.prepare_settings(config)
+    config, precision, reason = choose_run_precision(config, parent.config if parent else None, world)
+    machine = find_machine(config, precision, world, card)
+
     splits = open_data(config, start, world, documents, write)
-
-    budget = budget_of(config, precision, world, card)
-    if config.model.size and not start.tokenizer:
-        config = with_vocabulary(config, replace(budget, epoch_tokens=splits.tokens_before_repeat()))
+    if config.model.size and not start.tokenizer and "vocab_size" not in config.tokenizer.model_fields_set:
+        _, config.tokenizer.vocab_size = choose_size(config, machine.flops_per_second, splits.tokens_before_repeat())
     tokenizer = start.tokenizer or world.on_main(lambda: find_tokenizer(config, splits, write), long_wait=True)
-    vocab_size = start.base.vocab_size if start.base else tokenizer.vocab_size
-
     if not parent and "seq_len" not in start.asked.model.model_fields_set:
-        config = _with_context(config, start, splits, tokenizer, precision, world, budget.memory)
-    splits.format.config = config
-    budget = replace(budget, epoch_tokens=splits.tokens_before_repeat(tokenizer))
-    config, costs, shape_flops, size = choose_model(config, start, model, vocab_size, budget, precision)
-    cursors = starting_cursors(config, start, splits)
-    epochs = config.training.epochs
-    if parent and start.is_branch and epochs and min(cursor.epochs for cursor in cursors) >= epochs:
-        raise too_short_error(parent)
+        _choose_context(config, start, machine, splits, tokenizer)
 
-    if start.resumed:
-        length = start.resumed.length
-    elif epochs:
-        length = choose_length(config, parent, max(epochs * splits.estimate_tokens(tokenizer), _tokens_of(parent) + 1))
-    else:
-        length = choose_length(config, parent, planned_tokens(config, parent, size, budget, costs.flops_per_token))
-    chose_lr = start.asked.optimizer.lr is not None and not start.resumed
-    description = Description(
-        config=_with_recipe(config, length, budget.epoch_tokens),
-        given=start.resumed.given if start.resumed else start.asked.must_match_on_resume(),
-        lr_is_given=chose_lr or bool(parent and parent.description.lr_is_given),
-        length=length,
-        vocab_size=vocab_size,
-        train=splits.state(),
-        trained_context=max(config.model.seq_len, start.base.trained_context if start.base else 0),
-        is_chat=config.data.format == "chat" or bool(start.base and start.base.is_chat),
-        date=parent.description.date if parent else world.on_main(date.today).isoformat(),
-        validation=splits.validation_state(),
-        tokenizer=tokenizer.fingerprint,
-        documents_from_python=documents is not None,
-    )
+    cursors = starting_cursors(config, start, splits)
+    epochs = None if start.resumed else config.training.epochs
+    if epochs and parent and min(cursor.epochs for cursor in cursors) >= epochs:
+        raise too_short_error(parent)
+    epoch_tokens = splits.estimate_tokens(tokenizer) if epochs else splits.tokens_before_repeat(tokenizer)
+    outline = make_outline(config, start, machine, (start.base or tokenizer).vocab_size, epoch_tokens, model)
+    today = world.on_main(date.today).isoformat()
     return Plan(
-        description=description,
-        start=start,
-        before_recipe=config,
+        **vars(outline),
+        description=_describe(outline, splits, tokenizer, today, documents is not None),
         splits=splits,
         tokenizer=tokenizer,
         cursors=cursors,
-        epoch_tokens=budget.epoch_tokens,
-        costs=costs,
-        shape_flops=shape_flops,
-        size=size,
         precision=precision,
-        precision_reason=precision_reason,
-        execution=plan_execution(description.config, costs, length.tokens, precision, world),
+        precision_reason=reason,
     )
+
+
+def make_outline(
+    config: Config, start: Start, machine: Machine, vocab_size: int, epoch_tokens: int | None, given: ModelArgument
+) -> Outline:
+    """Choose the model's shape, the stages, the batch, the length and the recipe. This changes `config`."""
+    has_shape = start.base or isinstance(given, LanguageModel)
+    if config.model.size and not has_shape:
+        config.model, _ = choose_size(config, machine.flops_per_second, epoch_tokens, vocab_size)
+    if config.model.has("bigram_table") and not config.model.bigram_rows_per_token:
+        from model.speedrun.tables import MOST_ROWS_PER_TOKEN, choose_rows_per_token
+
+        rows = choose_rows_per_token(config.model, vocab_size, epoch_tokens, machine.memory)
+        config.model.bigram_rows_per_token = MOST_ROWS_PER_TOKEN if has_shape else rows
+    config.model = config.model.resolved()
+    with torch.device("meta" if given is None else "cpu"), torch.random.fork_rng(devices=[]):
+        model = start.construct(config.model, vocab_size, given)
+
+    may_sample = can_sample(model, config.training) and not config.lora
+    config = with_shortcuts(config, vocab_size, isinstance(model, GPT), may_sample)
+    sample = config.training.softmax_sample
+    if sample and not (may_sample and sample < vocab_size):
+        raise UserError(
+            f"training.softmax_sample must be below the vocabulary's {vocab_size:,} entries, and needs the plain head "
+            "and loss: no adapters, z_loss or label_smoothing, and no edit of `project` or `loss_terms`. Set it to 0."
+        )
+
+    dtype = machine.precision.dtype
+    costs = count_costs(model, config.model.seq_len, dtype, config.training)
+    flops: dict[tuple[int, int | None], int] = {(config.model.seq_len, None): costs.flops_per_token}
+    for _, stage in stage_fractions(config):
+        shape = (stage.seq_len, stage.softmax_sample)
+        if shape not in flops:
+            flops[shape] = count_costs(model, shape[0], dtype, config.training, shape[1]).flops_per_token
+    size = count_size(model)
+    speed = machine.flops_per_second / costs.flops_per_token  # in tokens per second
+
+    if start.resumed:
+        length = start.resumed.length
+    else:
+        choose_batch(config, planned_tokens(config, size, epoch_tokens, speed), epoch_tokens)
+        length = choose_length(config, start.checkpoint, size, epoch_tokens, speed)
+    complete = with_recipe(config, length.steps, length.tokens / (epoch_tokens or math.inf))
+    execution = plan_execution(complete, costs, length.tokens, machine)
+    return Outline(complete, config, start, length, epoch_tokens, costs, flops, size, machine, execution)
 
 
 def with_measured_speed(plan: Plan, seconds_per_token: float) -> Plan:
     """Fit a run that is given in minutes to the speed that its steps really have."""
     config = plan.before_recipe
-    parent = plan.start.checkpoint
-    flops = 60 * (config.training.max_minutes or 0) / seconds_per_token * plan.flops_per_token()
-    tokens = planned_tokens(config, parent, plan.size, Budget(flops, plan.epoch_tokens), plan.flops_per_token())
-    length = choose_length(config, parent, tokens)
-    config = _with_recipe(config, length, plan.epoch_tokens)
-    return replace(plan, description=replace(plan.description, config=config, length=length))
+    length = choose_length(config, plan.start.checkpoint, plan.size, plan.epoch_tokens, 1 / seconds_per_token)
+    config = with_recipe(config, length.steps, length.tokens / (plan.epoch_tokens or math.inf))
+    description = replace(plan.description, config=config, length=length)
+    return replace(plan, config=config, length=length, description=description)
 
 
-def budget_of(config: Config, precision: Precision, world: World, card: Card | None) -> Budget:
-    """Return the FLOPs that the run's minutes allow, and the memory, on this machine or else on a `card`."""
-    seconds = 60 * (config.training.max_minutes or 0)
-    if card:
-        return Budget(seconds * card.teraflops * 1e12 * GPU_UTILISATION or None, None, card.gigabytes * 10**9)
-    flops = seconds * world.size * world.on_main(lambda: typical_flops_per_second(precision)) if seconds else None
-    return Budget(flops, None, world.all_reduce_min(total_memory(precision.device)))
-
-
-def choose_model(
-    config: Config, start: Start, given: ModelArgument, vocab_size: int, budget: Budget, precision: Precision
-) -> tuple[Config, Costs, dict[tuple[int, int | None], int], int]:
-    """Fill in the shape, the batch and the stages. Also return a plan's `costs`, `shape_flops` and `size`."""
-    has_shape = start.base or isinstance(given, LanguageModel)
-    if config.model.size and not has_shape:
-        config = with_shape(config, budget, vocab_size)
-    config = config.model_copy(update={"model": config.model.resolved()})
-    if config.model.has("bigram_table") and config.model.bigram_rows_per_token is None:
-        from model.speedrun.tables import MOST_ROWS_PER_TOKEN, choose_rows_per_token
-
-        rows = choose_rows_per_token(config.model, vocab_size, budget.epoch_tokens, budget.memory)
-        config.model.bigram_rows_per_token = MOST_ROWS_PER_TOKEN if has_shape else rows
-    with torch.device("meta" if given is None else "cpu"), torch.random.fork_rng(devices=[]):
-        model = start.construct(config.model, vocab_size, given)
-    may_sample = can_sample(model, config.training) and config.trains_all_weights
-    config = with_shortcuts(config, vocab_size, isinstance(model, GPT), may_sample)
-    training = config.training
-    if training.softmax_sample and not (may_sample and training.softmax_sample < vocab_size):
-        raise UserError(
-            f"training.softmax_sample must be below the vocabulary's {vocab_size:,} entries, and needs the plain head "
-            "and loss: no adapters, z_loss or label_smoothing, and no edit of `project` or `loss_terms`. Set it to 0."
-        )
-    shapes = {(stage.seq_len, stage.softmax_sample) for _, stage in stage_fractions(config)}
-    shapes.add((config.model.seq_len, None))
-    shape_costs = {shape: count_costs(model, shape[0], precision.dtype, training, shape[1]) for shape in shapes}
-    costs = shape_costs[config.model.seq_len, None]
-    size = count_size(model)
-    if config.model.size and not start.checkpoint:
-        config = with_batch(config, budget, costs, size)
-    return config, costs, {shape: each.flops_per_token for shape, each in shape_costs.items()}, size
-
-
-def planned_tokens(
-    config: Config, parent: Checkpoint | None, size: int, budget: Budget, flops_per_token: float
-) -> float:
-    """Return a length that is given in tokens, in tokens for each parameter or in minutes, as tokens."""
-    training = config.training
-    if not (training.max_minutes and budget.flops):
-        return training.max_tokens or (training.tokens_per_parameter or 0) * size
-    if parent and training.max_minutes == parent.config.training.max_minutes:
-        return parent.description.length.tokens
-    time_left = 1 - parent.state["progress"]["train_seconds"] / (60 * training.max_minutes) if parent else 1
-    steps = round(time_left * budget.flops / flops_per_token / config.batch_tokens)
-    steps = int(min(steps, most_tokens(config, budget.epoch_tokens) / config.batch_tokens))
-    return _tokens_of(parent) + (max(1, steps) * config.batch_tokens if time_left > 0 else 0)
-
-
-def _tokens_of(parent: Checkpoint | None) -> int:
-    return parent.description.length.tokens_at(parent.step) if parent else 0
-
-
-def _with_recipe(config: Config, length: Length, epoch_tokens: int | None) -> Config:
-    return with_recipe(config, length.steps, epochs=length.tokens / (epoch_tokens or math.inf))
-
-
-def _with_context(
-    config: Config, start: Start, splits: Splits, tokenizer: Tokenizer, precision: Precision, world: World, memory: int
-) -> Config:
-    """Choose a context that holds the chat rows. A fine-tune's also fits its text and the device."""
-    config = config.model_copy(deep=True)
+def _choose_context(config: Config, start: Start, machine: Machine, splits: Splits, tokenizer: Tokenizer) -> None:
+    """Set a context that holds the chat rows. A fine-tune's also fits its text and the device."""
     base = start.base
+    shape = config.model
     for_rows = context_for_data(config, splits, tokenizer, base.trained_context if base else USUAL_CONTEXT)
     if for_rows:
-        config.model.seq_len = for_rows
-    elif base and config.model.size == "auto":
-        config.model.seq_len = min(config.model.seq_len, context_for(config.model.d_model))
+        shape.seq_len = for_rows
+    elif base and shape.size == "auto":
+        shape.seq_len = min(shape.seq_len, context_for(shape.d_model))
     elif base and not base.checkpoint:
-        config.model.seq_len = min(config.model.seq_len, USUAL_CONTEXT)
-    epoch_tokens = math.inf if config.data.format == "chat" else splits.tokens_before_repeat(tokenizer) or math.inf
-    while base and config.model.seq_len > LEAST_CONTEXT:
+        shape.seq_len = min(shape.seq_len, USUAL_CONTEXT)
+    while base and shape.seq_len > 128:
         with torch.device("meta"):
-            model = base.construct(config.model)
-        costs = count_costs(model, config.model.seq_len, precision.dtype)
-        needed = sum(expected_memory(config, costs, precision, 1, world.size).values())
-        if config.batch_tokens <= epoch_tokens and needed <= memory:
+            model = base.construct(shape)
+        costs = count_costs(model, shape.seq_len, machine.precision.dtype)
+        needed = sum(expected_memory(config, costs, machine.precision, 1, machine.ranks).values())
+        fits_text = for_rows or config.batch_tokens <= (splits.tokens_before_repeat(tokenizer) or math.inf)
+        if fits_text and needed <= machine.memory:
             break
-        config.model.seq_len //= 2
-    return config
+        shape.seq_len //= 2
+
+
+def _describe(outline: Outline, splits: Splits, tokenizer: Tokenizer, today: str, from_python: bool) -> Description:
+    config = outline.config
+    start = outline.start
+    base = start.base
+    earlier = start.checkpoint.description if start.checkpoint else None
+    chose_lr = start.asked.optimizer.lr is not None and not start.resumed
+    return Description(
+        config=config,
+        given=start.resumed.given if start.resumed else start.asked.must_match_on_resume(),
+        lr_is_given=chose_lr or bool(earlier and earlier.lr_is_given),
+        length=outline.length,
+        vocab_size=(base or tokenizer).vocab_size,
+        train=splits.state(),
+        trained_context=max(config.model.seq_len, base.trained_context if base else 0),
+        is_chat=config.data.format == "chat" or bool(base and base.is_chat),
+        date=earlier.date if earlier else today,
+        validation=splits.validation_state(),
+        tokenizer=tokenizer.fingerprint,
+        documents_from_python=from_python,
+    )

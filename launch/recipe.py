@@ -29,7 +29,7 @@ def with_shortcuts(config: Config, vocab_size: int, is_gpt: bool, may_sample: bo
 
 def with_recipe(config: Config, steps: int, epochs: float) -> Config:
     """Fill in the settings that follow from the length of a run, which reads its data `epochs` times."""
-    optimizer = _muon_defaults(config, steps) if config.optimizer_name == "muon" else _adamw_defaults(config, steps)
+    optimizer = _optimizer_defaults(config, steps)
     values = {f"optimizer.{key}": value for key, value in optimizer.items()}
     if config.model.size == "auto" and epochs > FRESH_EPOCHS and config.from_scratch:
         values |= _regularisation(config, steps, epochs, config.optimizer.lr or optimizer["lr"])
@@ -57,40 +57,28 @@ def filled_in(config: Config, values: dict[str, Any]) -> Config:
     return config
 
 
-def _muon_defaults(config: Config, steps: int) -> dict[str, Any]:
-    length, batch, width = _scaling_factors(config, steps)
+def _optimizer_defaults(config: Config, steps: int) -> dict[str, Any]:
+    length = (TUNED_STEPS / max(steps, 100)) ** 0.25  # longer runs take smaller steps, and average over more
+    batch = (config.batch_tokens / TUNED_BATCH_TOKENS) ** 0.125
+    width = (TUNED_WIDTH / config.model.d_model) ** 0.5
+    is_trained = config.training.init_from
+    # A trained model gets lower rates, and more so in a short run, which has no time to mend what large steps do.
+    fine_tuning = 0.2 * min(1.0, steps / 400) ** 0.5 if is_trained else 1.0
+    if config.optimizer_name != "muon":
+        lr = 0.003 * (length * batch * width) * fine_tuning
+        return {"lr": lr, "betas": (0.9, 0.95), "weight_decay": 0.1, "warmup_steps": steps // 20}
     head = 0.16 * batch * width
-    defaults = {
-        "lr": 0.05 * length * _fine_tuning_factor(config, steps),
+    return {
+        "lr": 0.05 * length * fine_tuning,
         "head_multiple": head,
-        "embedding_multiple": 7.0 * batch,
-        "norm_multiple": length,
+        "embedding_multiple": head if is_trained else 7.0 * batch,  # trained embeddings and norms may have any scale
+        "norm_multiple": head if is_trained else length,
         "momentum": min(1 - 0.1 * length, 0.95),
         "muon_update": "refined",
         "betas": (min(1 - 0.4 * length, 0.8), 0.99),
         "weight_decay": 0.1,
         "warmup_steps": max(2, steps // 100),
     }
-    if config.training.init_from:  # trained embeddings and norms may have any scale, so they get the head's low rate
-        defaults |= {"embedding_multiple": head, "norm_multiple": head}
-    return defaults
-
-
-def _adamw_defaults(config: Config, steps: int) -> dict[str, Any]:
-    lr = 0.003 * math.prod(_scaling_factors(config, steps)) * _fine_tuning_factor(config, steps)
-    return {"lr": lr, "betas": (0.9, 0.95), "weight_decay": 0.1, "warmup_steps": steps // 20}
-
-
-def _scaling_factors(config: Config, steps: int) -> tuple[float, float, float]:
-    length = (TUNED_STEPS / max(steps, 100)) ** 0.25  # longer runs take smaller steps, and average over more
-    batch = (config.batch_tokens / TUNED_BATCH_TOKENS) ** 0.125
-    width = (TUNED_WIDTH / config.model.d_model) ** 0.5
-    return length, batch, width
-
-
-def _fine_tuning_factor(config: Config, steps: int) -> float:
-    """Lower a trained model's rates, and more so in a short run, which has no time to mend what large steps do."""
-    return 0.2 * min(1.0, steps / 400) ** 0.5 if config.training.init_from else 1.0
 
 
 def _regularisation(config: Config, steps: int, epochs: float, lr: float) -> dict[str, Any]:

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 
 from model import Precision
 
-CPU_UTILISATION, GPU_UTILISATION = 0.6, 0.4
+CPU_UTILISATION = 0.6
+GPU_UTILISATION = 0.4
 MOST_BF16_GAIN = 2  # for a whole step on a CPU
 
 
@@ -20,6 +21,7 @@ class Card(NamedTuple):
     teraflops: float
     gigabytes: int
     has_bf16: bool = True
+    number: int = 1  # of such cards in a dry run
 
 
 CARDS = {  # the first match counts
@@ -60,11 +62,6 @@ def typical_flops_per_second(precision: Precision) -> float:
     # bf16 units make products up to ten times as fast, but the rest of a step keeps its time.
     fp32_rate = matmul_flops(Precision(precision.device))
     return CPU_UTILISATION * min(matmul_flops(precision), MOST_BF16_GAIN * fp32_rate)
-
-
-def rough_seconds(flops: float, precision: Precision, ranks: int) -> float:
-    """Return how long this much training takes at the typical speed."""
-    return flops / (typical_flops_per_second(precision) * ranks)
 
 
 def describe_seconds(seconds: float) -> str:

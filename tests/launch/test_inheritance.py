@@ -1,6 +1,7 @@
 """What each kind of start inherits, as launch/start.py states it."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from fixtures import lively_model, prose, saved_steps, series, write_jsonl
 from checkpoint import find_checkpoint
 from config import UserError, get_config
 from interop import export_model, save_model
+from launch.execution import find_machine
 from training import Trainer, train_model
 
 SAMPLING = {"temperature": 0.3, "top_k": 20, "top_p": 0.7, "repetition_penalty": 1.1}
@@ -58,7 +60,7 @@ def test_an_inherited_context_fits_the_data_and_the_device(configure, tokenizer,
     assert context("a", plenty) == 2048 and context("b", plenty, seq_len=4096) == 4096
     epoch = sum(len(tokenizer.encode(text)) for text in prose(60))
     assert epoch / 8 < context("c", {"inline": prose(60)}) <= epoch / 4
-    monkeypatch.setattr("launch.plan.total_memory", lambda device: 5_000_000)
+    monkeypatch.setattr("launch.plan.find_machine", lambda *inputs: replace(find_machine(*inputs), memory=5_000_000))
     assert context("d", plenty) < 2048
 
 

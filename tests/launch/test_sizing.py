@@ -5,13 +5,18 @@ import math
 from pathlib import Path
 
 import pytest
+import torch
 from fixtures import assert_same_run, prose, series, write_jsonl
 
 from config import ModelConfig, UserError, get_config, given_settings
 from experiments.dry_run import dry_run
 from experiments.preparation import prepare
 from launch import recipe
-from launch.sizing import Budget, shape_for, with_batch, with_shape
+from launch.execution import Machine
+from launch.plan import make_outline
+from launch.sizing import shape_for
+from launch.start import Start
+from model import Precision
 from model.costs import count_costs
 from model.variants import build_skeleton
 from training import Trainer, lifecycle, train_model
@@ -21,10 +26,10 @@ def count_parameters(shape, vocab_size):
     return sum(parameter.numel() for parameter in build_skeleton(shape, vocab_size).parameters())
 
 
-def sized(config, budget, vocab_size):
-    config = with_shape(config, budget, vocab_size)
-    costs = count_costs(build_skeleton(config.model, vocab_size), config.model.seq_len)
-    return with_batch(config, budget, costs, costs.parameters)
+def sized(config, flops, vocab_size):
+    speed = flops / (60 * (config.training.max_minutes or 1))
+    machine = Machine(Precision(torch.device("cpu")), 1, 10**12, 10**12, speed)
+    return make_outline(config, Start(config), machine, vocab_size, None, None).config
 
 
 @pytest.mark.parametrize(
@@ -48,8 +53,8 @@ def test_a_size_keeps_the_keys_that_are_set():
 
 def test_auto_lands_near_nanochats_depth_12_with_its_compute():
     theirs = ModelConfig(seq_len=2048, d_model=768, n_layers=12, q_head=6, kv_head=6, d_ff=2048)
-    budget = Budget(flops=1.3e9 * count_costs(build_skeleton(theirs, 32_768), 2048).flops_per_token, epoch_tokens=None)
-    config = sized(get_config("auto"), budget, 32_768)
+    flops = 1.3e9 * count_costs(build_skeleton(theirs, 32_768), 2048).flops_per_token
+    config = sized(get_config("auto"), flops, 32_768)
     assert count_parameters(config.model, 32_768) == pytest.approx(count_parameters(theirs, 32_768), rel=0.2)
     assert (config.batch_tokens, config.model.d_model, config.model.seq_len) == (2**19, 768, 1024)
     assert 10 <= config.model.n_layers <= 14
@@ -57,7 +62,7 @@ def test_auto_lands_near_nanochats_depth_12_with_its_compute():
 
 def test_a_given_size_gets_a_batch_for_its_length_and_keeps_the_context():
     config = get_config("auto", ["model.size=124M", "training.tokens_per_parameter=10"])
-    config = sized(config, Budget(flops=None, epoch_tokens=None), 32_768)
+    config = sized(config, 1e15, 32_768)
     assert (config.batch_tokens, config.model.seq_len) == (2**19, ModelConfig().seq_len)
 
 

@@ -9,6 +9,7 @@ from forked import run_forked
 
 from config import UserError
 from evaluation import evaluate_model
+from launch.length import choose_length
 from model.costs import count_costs
 from training import Trainer, train_model
 
@@ -102,3 +103,16 @@ def test_a_bad_stage_is_refused_before_anything_trains(configure, tmp_path, stag
     with pytest.raises(UserError, match=message):
         Trainer(configure(data__train=SOURCES, training__stages=stages))
     assert not list(tmp_path.rglob("metrics.jsonl"))
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3, 8, 9, 100])
+@pytest.mark.parametrize("unit", ["max_steps", "max_tokens"])
+def test_even_a_short_run_ends_on_the_whole_softmax(configure, unit, steps):
+    given = {f"training__{unit}": steps if unit == "max_steps" else steps * 128}
+    config = configure(
+        training__softmax_sample=100, training__stages=[{"start": 0, "seq_len": 8}, {"start": 0.4}], **given
+    )
+    length = choose_length(config, None, size=1, epoch_tokens=None, tokens_per_second=1)
+    samples = [length.stage_at(step).softmax_sample for step in range(1, length.steps + 1)]
+    sampled = min(math.ceil(0.88 * steps), steps - 1)
+    assert samples == [100] * sampled + [None] * (steps - sampled)
