@@ -25,7 +25,7 @@ def add_allow_changed_model(parser: argparse.ArgumentParser) -> None:
 
 
 def count(text: str) -> int:
-    """An argument type: a whole number from 1."""
+    """Parse an argument that is a whole number from 1."""
     if int(text) < 1:
         raise argparse.ArgumentTypeError("must be 1 or more")
     return int(text)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from config.messages import UserError
-from config.settings import Config
+from config.settings import SECTIONS
 
 ALIASES = {
     "seq_len": "model.seq_len",
@@ -40,14 +40,12 @@ RECIPE = {
 
 def expand_flat_keys(settings: dict[str, Any], source: str) -> dict[str, Any]:
     """Move flat keys into their sections. A file with no sections also gets the plain recipe above."""
-    flat = {key: value for key, value in settings.items() if key in ALIASES}
-    expanded = {key: value for key, value in settings.items() if key not in ALIASES}
-    expanded.pop("model_basename", None)  # checkpoints are named by their step
-    moves = {ALIASES[key]: value for key, value in flat.items()}
+    moves = {ALIASES[key]: value for key, value in settings.items() if key in ALIASES}
+    expanded = {key: value for key, value in settings.items() if key not in (*ALIASES, "model_basename")}
+    if moves and not any(isinstance(expanded.get(name), dict) for name in SECTIONS):
+        moves |= RECIPE
     if moves.get("training.resume_from") == "latest":  # which is what every run does
         del moves["training.resume_from"]
-    if flat and not any(key in Config.model_fields and isinstance(value, dict) for key, value in expanded.items()):
-        moves |= RECIPE
     for path, value in moves.items():
         section, _, key = path.rpartition(".")
         target = expanded.setdefault(section, {}) if section else expanded

@@ -24,7 +24,7 @@ class RunError(RuntimeError):
 
 
 def require_list(values: Iterable[Item], name: str) -> list[Item]:
-    """The argument `name` as a list. A string is refused, since it would be read letter by letter."""
+    """Return the argument `name` as a list. A string is refused, since it would be read letter by letter."""
     if isinstance(values, str | bytes | Mapping):
         raise UserError(f"{name} must be a list, but is a {type(values).__name__}. Put it in square brackets.")
     return list(values)
@@ -36,7 +36,7 @@ def printable(text: str) -> str:
 
 
 def markdown_table(rows: Sequence[Sequence[str]]) -> str:
-    """A table whose first row is its header, padded so that it also reads well in a terminal."""
+    """Lay out a table whose first row is its header."""
     cells = [[printable(cell).replace("|", "\\|") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
@@ -50,7 +50,7 @@ def notice(message: str) -> None:
 
 
 def progress_bar(name: str, total: int, unit: str) -> tqdm:
-    """A bar that leaves no trace. It is drawn only with a name, on a terminal, and by the first rank."""
+    """Make a bar, which is drawn only with a name, on a terminal, and by the first rank."""
     is_shown = name and sys.stderr.isatty() and _is_first_rank()
     return tqdm(desc=name, total=total, unit=f" {unit}", leave=False, disable=not is_shown)
 

@@ -1,19 +1,12 @@
-"""Settings that an earlier release wrote, as today's. Settings files, overrides and checkpoints all come through here.
-
-When a setting is removed, list it in `REMOVED`. When a new default would change how stored runs train, give them their
-old behaviour in `upgrade_settings`.
-"""
+"""Settings that an earlier release wrote, as today's. When a default changes, give stored runs their old one here."""
 
 from typing import Any
-
-REMOVED = [("data", "shift_epochs")]
 
 
 def upgrade_settings(settings: dict[str, Any], version: int | None = None) -> dict[str, Any]:
     """Change the settings in place, and return them. A checkpoint has a format `version`, and a user's file none."""
-    for section, key in REMOVED:
-        if isinstance(settings.get(section), dict):
-            settings[section].pop(key, None)
+    if isinstance(settings["data"], dict):
+        settings["data"].pop("shift_epochs", None)
     if version == 1:
         settings["optimizer"]["muon_update"] = "original"
     if version is not None and version < 4:

@@ -15,15 +15,15 @@ class ModelConfig(Section):
     """The decoder's architecture."""
 
     variant: Literal["standard", "speedrun"] = "standard"
-    """`standard` is exactly a Qwen3 or a Llama. [`speedrun`](recipe.md#the-speedrun-variant) learns faster."""
+    """`standard` is a Qwen3 or a Llama. [`speedrun`](recipe.md#the-speedrun-variant) learns faster."""
     leave_out: list[Ingredient] = []
-    """Additions that the `speedrun` variant goes without."""
+    """The `speedrun` variant goes without these additions."""
     attention_convolution: bool = False
-    """Whether the speedrun convolves before attention, as well as before the feed-forward layer."""
+    """Whether the `speedrun` variant also convolves before attention."""
     bigram_rows_per_token: Count | None = None
-    """The bigram table's rows for each vocabulary entry. If unset, up to 32, as data and memory allow."""
+    """The bigram table's rows for each vocabulary entry. The default is up to 32."""
     size: Count | Annotated[str, Field(pattern=r"^(auto|\d+(\.\d+)? ?[kKmMbB]?)$")] | None = None
-    """A parameter count such as `"124M"`, or `"auto"`. It [fills in](recipe.md#sizing) the unset shape keys."""
+    """A parameter count such as `"124M"`, or `"auto"`, [fills in](recipe.md#sizing) the unset shape keys."""
     seq_len: Count = 256
     """The context length, in tokens."""
     d_model: Width = 256
@@ -35,17 +35,17 @@ class ModelConfig(Section):
     kv_head: Count = 2
     """The number of key-value heads. It must divide `q_head`."""
     head_dim: Width | None = None
-    """The width of one attention head. If unset, it is `d_model / q_head`."""
+    """The width of one head. The default is `d_model / q_head`."""
     d_ff: Width | None = None
-    """The hidden width of the feed-forward layer. If unset, it is `3 * d_model`."""
+    """The feed-forward layer's width. The default is `3 * d_model`."""
     dropout: BelowOne = 0.0
-    """Dropout on the embeddings, and on the outputs of attention and of the feed-forward layer."""
+    """The dropout after the embeddings, attention and the feed-forward layer."""
     qk_norm: bool = True
-    """Whether each head's queries and keys are normalised. With it the model is a Qwen3, and without it a Llama."""
+    """Whether queries and keys are normalised, as in Qwen3 and unlike in Llama."""
     tie_embeddings: bool = False
-    """Whether the embedding table also serves as the output head."""
+    """Whether the embedding table is also the output head."""
     rope_theta: Positive | None = None
-    """The base of the rotary frequencies. If unset, it is `4 * seq_len`."""
+    """The base of the rotary frequencies. The default is `4 * seq_len`."""
     norm_eps: Positive = 1e-6
     """RMSNorm's epsilon."""
 
@@ -79,7 +79,7 @@ class ModelConfig(Section):
         return self.variant == "speedrun" and ingredient not in self.leave_out
 
     def resolved(self) -> Self:
-        """A copy with every derived value written out."""
+        """Return a copy with every derived value written out."""
         derived = {"head_dim": self.head_width, "d_ff": self.feed_forward_width, "rope_theta": self.rotary_base}
         return self.model_copy(update=derived)
 
@@ -92,7 +92,4 @@ class ModelConfig(Section):
         if self.head_dim is None and self.d_model % self.q_head:
             raise UserError(f"model.d_model ({self.d_model}) must be a multiple of model.q_head ({self.q_head}).")
         if self.head_width % 2:
-            raise UserError(
-                f"Rotary embeddings need an even head_dim, not {self.head_width}. "
-                "Change model.d_model, model.q_head or model.head_dim."
-            )
+            raise UserError(f"Rotary embeddings need an even head_dim, or d_model / q_head, not {self.head_width}.")

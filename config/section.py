@@ -32,7 +32,7 @@ class Section(BaseModel):
             value = getattr(self, name)
             if isinstance(value, Section):
                 settings |= {f"{name}.{key}": inner for key, inner in value.must_match_on_resume().items()}
-                if field.default is None:
+                if field.default is None:  # an optional section, whose presence matters too
                     settings[name] = "a section"
             else:
                 settings[name] = values[name]
@@ -40,7 +40,7 @@ class Section(BaseModel):
 
 
 def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested dictionaries as one, with dotted keys."""
+    """Return nested dictionaries as one, with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
         if isinstance(value, dict):

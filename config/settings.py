@@ -1,4 +1,4 @@
-"""The settings of a run, with their types, defaults and meanings. docs/settings.md is generated from them."""
+"""The settings of a run. docs/settings.md is generated from them."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -8,90 +8,90 @@ from config.data import DataConfig, TokenizerConfig
 from config.model import ModelConfig
 from config.section import BelowOne, Count, Fraction, MayChange, Natural, NonNegative, Positive, Section
 
-LoraTarget = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-
 RUN_LENGTH_KEYS = ("max_steps", "max_tokens", "num_epochs", "tokens_per_parameter", "max_minutes")
+LoraTarget = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+PrecisionName = Literal["fp16", "bf16", "fp32", "auto"]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Schedule = Literal["constant", "step", "cosine", "wsd"]
 
 
 class StageConfig(Section):
-    """One of `training.stages`. It lasts until the next, and a key that it leaves out has the run's own value."""
+    """One of `training.stages`. A key that it leaves out has the run's own value."""
 
     start: BelowOne
-    """Where the stage starts, as a fraction of the run's tokens."""
+    """The stage starts at this fraction of the run's tokens."""
     seq_len: Count | None = None
-    """A shorter context, which divides `model.seq_len`. The same tokens then come in shorter rows."""
+    """The context, which divides `model.seq_len`."""
     batch_size: Count | None = None
-    """The stage's `training.batch_size`, which still counts sequences of `model.seq_len`."""
+    """The batch, still in sequences of `model.seq_len`."""
     weights: dict[str, NonNegative] | None = None
-    """The mixture's weights, by the names of its sources. A source that is not named keeps its own."""
+    """New weights for the mixture's sources, by name."""
 
 
 class TrainingConfig(Section):
-    """The run's length, its loss, its starting point, and what happens along the way."""
+    """The run's length, loss and start, and what happens along the way."""
 
     batch_size: Count = 16
-    """The number of sequences in one optimizer step, over all ranks. With `grpo`, the number of questions."""
+    """The sequences in one step, over all ranks. With `grpo`, it counts questions."""
     micro_batch_size: MayChange[Count | None] = None
-    """The most sequences in one forward pass. If unset, it is what fits on CUDA, and about 4,096 tokens elsewhere."""
+    """The most sequences in one forward pass. The default is what fits on CUDA, and 4,096 tokens elsewhere."""
     max_steps: Count | None = None
-    """The length of the run in steps. Set at most one of the five lengths. With none, a run is one epoch."""
+    """The run's length in steps. Set at most one length. With none, a run is one epoch."""
     max_tokens: Count | None = None
-    """The length of the run in tokens, rounded up to whole steps."""
+    """The run's length in tokens, rounded up to whole steps."""
     num_epochs: Count | None = None
-    """The length of the run in epochs."""
+    """The run's length in epochs."""
     tokens_per_parameter: Positive | None = None
-    """The length of the run in tokens for each parameter of the model, counted as `model.size` counts them."""
+    """The run's length in tokens for each parameter that `model.size` counts."""
     max_minutes: Positive | None = None
-    """The length of the run in minutes of training. The speed is measured at the start, and fixes the steps."""
+    """The run's length in minutes, at the speed measured at its start."""
     stages: list[StageConfig] | None = None
-    """Parts of the run with [another context, batch or mixture](training.md#stages). `[]` keeps them constant."""
+    """Parts of the run have [another context, batch or mixture](training.md#stages). `[]` is none."""
     softmax_sample: Natural | None = None
-    """How many vocabulary entries [the training loss samples](recipe.md#the-additions). 0 takes them all."""
+    """The loss [samples](recipe.md#the-additions) this many vocabulary entries. 0 takes them all."""
     label_smoothing: BelowOne = 0.0
-    """Label smoothing for the training loss. Validation is never smoothed."""
+    """The training loss's label smoothing."""
     z_loss: NonNegative = 0.0
-    """The weight of the squared log of the softmax's normaliser, logged as `train/z_loss`. PaLM used 1e-4."""
+    """The weight of the squared log of the softmax's normaliser. PaLM used 1e-4."""
     input_noise: BelowOne = 0.0
-    """The fraction of input tokens that are replaced by random ones, for [repeated data](recipe.md#repeated-data)."""
+    """This fraction of the input tokens is [replaced at random](recipe.md#repeated-data)."""
     average_share: Fraction = 0.0
-    """The run ends on the mean of its weights over this last fraction of its length."""
+    """The run ends on the mean of its weights over this last fraction."""
     init_from: str | None = None
-    """A model whose weights, architecture and tokenizer this run starts from."""
+    """The run starts from this model's weights, architecture and tokenizer."""
     resume_from: str | None = None
-    """Another run's checkpoint to continue in this run folder, with its optimizer state and its place in the data."""
+    """The run continues this checkpoint of another run."""
     skip_batches: Natural = 0
-    """With `resume_from`, the number of batches to pass over first."""
+    """With `resume_from`, this many batches are passed over first."""
     allow_changed_model: MayChange[bool] = False
-    """Load weights even if the code in `model/` no longer computes what they were trained with."""
+    """Load weights even if `model/` no longer computes what they were trained with."""
     max_skipped_steps: MayChange[Count] = 10
     """The run stops after this many non-finite gradients in a row."""
     log_every: MayChange[Count] = 10
-    """The number of steps between log entries."""
+    """The steps between log entries."""
     validate_every: MayChange[Natural] = 500
-    """The steps between validations. If unset, a short run still gets eight. With 0, only the end is validated."""
+    """The steps between validations. If unset, a short run gets eight. 0 validates only the end."""
     checkpoint_every: MayChange[Natural] = 500
-    """The number of steps between checkpoints. 0 turns these checkpoints off."""
+    """The steps between checkpoints. 0 turns these off."""
     checkpoint_minutes: MayChange[Positive | None] = 15.0
-    """A checkpoint is also saved when the last one is this many minutes old. `null` turns that off."""
+    """The most minutes between checkpoints. `null` is no limit."""
     checkpoint_percent: MayChange[Annotated[float, Field(gt=0, le=100)] | None] = None
-    """A milestone checkpoint, which is never removed, is saved at each multiple of this percentage of the run."""
+    """A milestone checkpoint is kept at each multiple of this percentage of the run."""
     keep_last: MayChange[Count] = 3
-    """How many of the newest checkpoints are kept, besides the best, the milestones and the one before the decay."""
+    """This many of the newest checkpoints are kept."""
     export_milestones: MayChange[list[Literal["transformers", "gguf"]]] = []
-    """The formats to write under `exports/` at each milestone and at the end."""
+    """These formats are written under `exports/` at each milestone and at the end."""
     tasks: MayChange[list[str]] = []
-    """The tasks to score during the run, each as `NAME`, `NAME=FILE`, `core` or `core=FOLDER`."""
+    """The tasks to score, each as `NAME`, `NAME=FILE`, `core` or `core=FOLDER`."""
     tasks_every: MayChange[Natural] = 0
-    """The number of steps between task scores. With 0, tasks are scored at each validation."""
+    """The steps between task scores. 0 scores them at each validation."""
     task_limit: MayChange[Count | None] = None
-    """The most items to score from each task file, and from each task of CORE."""
+    """The most items to score from each task."""
 
     @property
     def epochs(self) -> int | None:
         """The length of the run in epochs, unless it has another unit."""
-        has_other_length = any(getattr(self, key) for key in RUN_LENGTH_KEYS if key != "num_epochs")
-        return None if has_other_length else self.num_epochs or 1
+        return self.num_epochs if any(getattr(self, key) for key in RUN_LENGTH_KEYS) else 1
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
@@ -110,15 +110,15 @@ class OptimizerConfig(Section):
     """The optimizer and its schedules. Unset values follow [a rule](recipe.md#the-default-learning-rates)."""
 
     name: str = "muon"
-    """`muon` uses Muon for the blocks' matrices and AdamW for the rest. `adamw` uses AdamW for everything."""
+    """`muon` uses Muon for the blocks' matrices and AdamW for the rest. `adamw` is AdamW alone."""
     lr: Positive | None = None
-    """The peak learning rate. Under `muon` it is Muon's, which is about ten times a typical AdamW learning rate."""
+    """The peak learning rate. Muon's is about ten times a typical one for AdamW."""
     embedding_multiple: Positive | None = None
-    """Under `muon`, the embeddings' learning rate as a multiple of `lr`."""
+    """Under `muon`, the embeddings learn at this multiple of `lr`."""
     head_multiple: Positive | None = None
-    """Under `muon`, the learning rate of the output head, or of a tied table, as a multiple of `lr`."""
+    """Under `muon`, the head, or a tied table, learns at this multiple of `lr`."""
     norm_multiple: Positive | None = None
-    """Under `muon`, the learning rate of norms, other vectors and scalars, as a multiple of `lr`."""
+    """Under `muon`, vectors and scalars learn at this multiple of `lr`."""
     momentum: BelowOne | None = None
     """Muon's momentum."""
     muon_update: Literal["refined", "original"] | None = None
@@ -126,29 +126,29 @@ class OptimizerConfig(Section):
     betas: tuple[BelowOne, BelowOne] | None = None
     """AdamW's betas."""
     weight_decay: NonNegative | None = None
-    """The peak decoupled weight decay. `muon` applies it to the blocks' matrices, and `adamw` to all matrices."""
+    """The peak weight decay of the blocks' matrices, or under `adamw` of all matrices."""
     table_decay_multiple: NonNegative = 0.0
-    """Under `muon`, how fast the embeddings and the head decay, as a multiple of the blocks' `lr * weight_decay`."""
+    """Under `muon`, the embeddings and the head decay at this multiple of the blocks' rate."""
     max_grad_norm: Positive | None = 1.0
     """The gradient is clipped to this norm. `null` turns clipping off."""
     schedule: Schedule = "wsd"
-    """The learning-rate schedule after the warm-up. `wsd` is warmup-stable-decay."""
+    """The learning rate's schedule after the warm-up. `wsd` is warmup-stable-decay."""
     weight_decay_schedule: Schedule = "constant"
-    """The weight decay's schedule. It has no warm-up."""
+    """The weight decay's schedule, which has no warm-up."""
     warmup_steps: Natural | None = None
-    """The number of steps of linear learning-rate warm-up."""
+    """The learning rate rises linearly for this many steps."""
     decay_share: Annotated[float, Field(gt=0, le=1)] = 0.6
-    """For `wsd`, the last fraction of the run, over which the value falls linearly."""
+    """`wsd` falls linearly over this last fraction of the run."""
     final_share: Fraction = 0.05
-    """For `wsd` and `cosine`, the final value as a fraction of the peak."""
+    """`wsd` and `cosine` end at this fraction of the peak."""
     drop_at: list[Fraction] = [0.8, 0.9]
-    """For `step`, the fractions of the run at which the value drops."""
+    """`step` drops at these fractions of the run."""
     drop_factor: Fraction = 0.316
-    """For `step`, the factor that each drop multiplies the value by."""
+    """`step` multiplies by this factor at each drop."""
 
 
 class LoraConfig(Section):
-    """Trains low-rank adapters only, with AdamW. It needs `training.init_from`, and `"lora": {}` takes the defaults."""
+    """Low-rank adapters for `training.init_from`, trained with AdamW. `"lora": {}` takes the defaults."""
 
     rank: Count = 8
     """The rank of each adapter."""
@@ -161,83 +161,83 @@ class LoraConfig(Section):
 
 
 class GrpoConfig(Section):
-    """[Learning from rewards](chat.md). It needs `training.init_from`, and `"grpo": {}` takes the defaults."""
+    """[Learning from rewards](chat.md), for `training.init_from`. `"grpo": {}` takes the defaults."""
 
     reward: str = "exact_match"
-    """An entry of `REWARDS` in `finetuning/grpo/rewards.py`, which has `exact_match` and `last_number`."""
+    """`exact_match`, `last_number`, or another of `REWARDS` in `finetuning/grpo/rewards.py`."""
     group_size: Annotated[int, Field(ge=2)] = 8
-    """The number of replies to each question. `generation.max_new_tokens` limits their length."""
+    """The number of replies to each question."""
     temperature: Positive = 1.0
-    """The temperature at which they are sampled."""
+    """Replies are sampled at this temperature."""
 
 
 class RuntimeConfig(Section):
     """Where and how the arithmetic runs."""
 
-    device: MayChange[Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]] = "auto"
-    """`cpu`, `mps`, `cuda` or `cuda:N`. `auto` takes CUDA if there is a card, then MPS, and then the CPU."""
-    precision: MayChange[Literal["fp16", "bf16", "fp32", "auto"]] = "auto"
-    """The mixed precision on a GPU. `auto` is bf16 on Ampere and later cards, and fp16 elsewhere."""
-    cpu_precision: MayChange[Literal["fp16", "bf16", "fp32", "auto"]] = "auto"
-    """The mixed precision on the CPU. `auto` is bf16 where [that is faster](install.md#the-cpu), and fp32 elsewhere."""
-    compile: MayChange[bool | Literal["auto"]] = "auto"
-    """Whether to use `torch.compile`. `auto` does so if the run is long enough, and goes on eagerly if it fails."""
-    strategy: MayChange[Literal["ddp", "fsdp"]] = "ddp"
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
+    """The device is `cuda`, `cuda:N`, `mps` or `cpu`. `auto` tries them in that order."""
+    precision: PrecisionName = "auto"
+    """The precision on a GPU. `auto` is bf16 from Ampere on, and otherwise fp16."""
+    cpu_precision: PrecisionName = "auto"
+    """The precision on the CPU. `auto` is bf16 where [that is faster](install.md#the-cpu), or fp32."""
+    compile: bool | Literal["auto"] = "auto"
+    """Whether to use `torch.compile`. `auto` does so for a long run."""
+    strategy: Literal["ddp", "fsdp"] = "ddp"
     """How the ranks under `torchrun` share the model."""
-    rank_timeout_seconds: MayChange[Positive] = 300.0
-    """How long ranks wait for one that does not answer before they fail, so that `torchrun` can restart them."""
-    activation_checkpointing: MayChange[bool] = False
-    """Recompute each block in the backward pass. This saves memory, and costs about a third more arithmetic."""
-    detect_anomaly: MayChange[bool] = False
+    rank_timeout_seconds: Positive = 300.0
+    """Ranks wait this long for one that does not answer, and then fail."""
+    activation_checkpointing: bool = False
+    """Recompute each block in the backward pass, to save memory for a third more arithmetic."""
+    detect_anomaly: bool = False
     """Turn on autograd's anomaly detection, which is slow."""
 
 
 class LoggingConfig(Section):
     """What is recorded besides the standard metrics."""
 
-    tensorboard_dir: MayChange[str | None] = None
-    """Where TensorBoard's files go. If unset, it is `tensorboard` in the run folder."""
-    wandb: MayChange[str | None] = None
-    """A Weights & Biases project, or `entity/project`, that the run is also sent to. It needs `pip install wandb`."""
-    wandb_samples: MayChange[bool] = False
-    """Also send the samples to Weights & Biases. They can hold text from the data."""
-    loss_log: MayChange[bool] = False
-    """Also write `loss.tsv`, with the time, the step, the loss and the validation loss."""
-    layer_norms: MayChange[bool] = False
+    tensorboard_dir: str | None = None
+    """TensorBoard's files go here. The default is `RUN/tensorboard`."""
+    wandb: str | None = None
+    """The run is also sent to this Weights & Biases `project` or `entity/project`."""
+    wandb_samples: bool = False
+    """Also send it the samples, which can hold text from the data."""
+    loss_log: bool = False
+    """Also write the time, the step and both losses to `loss.tsv`."""
+    layer_norms: bool = False
     """Log each parameter's gradient norm and update norm."""
-    profile_steps: MayChange[tuple[Count, Count] | None] = None
-    """The first and the last step of a profiler trace, which is written to `profile.json`."""
-    sample_prompts: MayChange[list[str]] = [""]
-    """The prompts that the model continues at each validation. A chat run without any uses its validation data."""
+    profile_steps: tuple[Count, Count] | None = None
+    """`profile.json` gets a trace from the first of these steps to the second."""
+    sample_prompts: list[str] = [""]
+    """The model continues these at each validation. A chat run's default is its validation data."""
 
 
 class GenerationConfig(Section):
     """The defaults for sampling, during training and in `generate.py`."""
 
-    temperature: MayChange[NonNegative] = 0.8
+    temperature: NonNegative = 0.8
     """The sampling temperature. 0 is greedy decoding."""
-    top_k: MayChange[Count | None] = None
+    top_k: Count | None = None
     """Sample only among this many of the likeliest tokens."""
-    top_p: MayChange[Annotated[float, Field(gt=0, le=1)]] = 1.0
-    """Sample only among the likeliest tokens that together hold this much probability."""
-    repetition_penalty: MayChange[Positive] = 1.0
-    """Above 1, tokens that are already in the prompt or the output become less likely."""
-    max_new_tokens: MayChange[Count] = 128
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample only among the likeliest tokens that hold this much probability."""
+    repetition_penalty: Positive = 1.0
+    """Above 1, tokens that have already occurred become less likely."""
+    max_new_tokens: Count = 128
     """The most tokens to generate."""
-    stop: MayChange[list[Annotated[str, Field(min_length=1)]]] = []
-    """Strings that end the output, and are left out of it."""
-    seed: MayChange[Annotated[int, Field(ge=0, lt=2**63)] | None] = None
+    stop: list[Annotated[str, Field(min_length=1)]] = []
+    """These strings end the output, and are left out of it."""
+    seed: Seed | None = None
     """The seed for sampling. If unset, each call gives another sample."""
-    batch_size: MayChange[Count | None] = None
-    """The most replies to generate at once. If unset, it is what the free memory holds, up to 512."""
+    batch_size: Count | None = None
+    """The most replies to generate at once. The default is what fits, up to 512."""
 
 
 class Config(Section):
     """The settings at the top level, beside the sections."""
 
     run_dir: MayChange[str] = "runs/default"
-    """The run folder. With a settings file or a preset, the default is `runs/` followed by its name."""
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = 23
+    """The run folder. For a settings file or a preset, the default is `runs/NAME`."""
+    seed: Seed = 23
     """The seed for the initial weights, the order of the data and dropout."""
     model: ModelConfig = ModelConfig()
     tokenizer: TokenizerConfig = TokenizerConfig()
@@ -246,9 +246,9 @@ class Config(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     lora: LoraConfig | None = None
     grpo: GrpoConfig | None = None
-    runtime: RuntimeConfig = RuntimeConfig()
-    logging: LoggingConfig = LoggingConfig()
-    generation: GenerationConfig = GenerationConfig()
+    runtime: MayChange[RuntimeConfig] = RuntimeConfig()
+    logging: MayChange[LoggingConfig] = LoggingConfig()
+    generation: MayChange[GenerationConfig] = GenerationConfig()
 
     @property
     def batch_sequences(self) -> int:
@@ -257,7 +257,7 @@ class Config(Section):
 
     @property
     def batch_tokens(self) -> int:
-        """The number of tokens in one optimizer step. With `grpo` it is the most, since replies end when they will."""
+        """The number of tokens in one optimizer step, with their padding."""
         return self.batch_sequences * self.model.seq_len
 
     @property
@@ -265,33 +265,24 @@ class Config(Section):
         """Whether the run starts from no other model."""
         return not (self.training.init_from or self.training.resume_from)
 
-    @property
-    def trains_all_weights(self) -> bool:
-        """Whether every weight needs a gradient and the optimizer's state."""
-        return self.lora is None
-
     def must_match_on_resume(self) -> dict[str, Any]:
-        """With `grpo`, where a reply ends is part of the recipe too."""
+        """Return the settings that a resume may not change. With `grpo`, where a reply ends is one."""
         limits = self.generation.model_dump(include={"max_new_tokens", "stop"}) if self.grpo else {}
         return super().must_match_on_resume() | {f"generation.{key}": value for key, value in limits.items()}
 
     @property
     def optimizer_name(self) -> str:
         """The optimizer that is used. LoRA's thin matrices and GRPO's noisy gradients get AdamW in Muon's place."""
-        if self.optimizer.name == "muon" and (self.lora or self.grpo):
-            return "adamw"
-        return self.optimizer.name
+        return "adamw" if self.optimizer.name == "muon" and (self.lora or self.grpo) else self.optimizer.name
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         if not self.run_dir.strip():
-            raise ValueError("run_dir is empty, perhaps because a shell variable is not set. Name a folder.")
+            raise ValueError("run_dir is empty. Name a folder.")
         if self.from_scratch and self.model.size is None:  # a base model or a size may still fill in keys
             self.model.check_shape()
         if self.from_scratch and (self.lora or self.grpo):
-            raise ValueError(
-                f"{'lora' if self.lora else 'grpo'} needs a trained model. Name one in training.init_from."
-            )
+            raise ValueError("lora and grpo need a trained model. Name one in training.init_from.")
         return self
 
 
