@@ -40,13 +40,27 @@ def write_model_card(stored: StoredModel, has_source: bool, folder: Path) -> Non
         facts["Validation data"] = _names(data["validation"])
         facts["Tokens"] = f"{run.state['progress']['tokens']:,}"
     if run and run.path.resolve().parent.name == "checkpoints":  # which is still in its run folder
-        for row in read_metrics(run.path.resolve().parents[1]):
-            for key, value in row.items():
-                if row["step"] <= run.step and re.fullmatch(SCORE, key) and value is not None:
-                    facts[_code(key)] = f"{value:.4f} at step {row['step']:,}"
+        rows = [row for row in read_metrics(run.path.resolve().parents[1]) if row["step"] <= run.step]
+        for row in rows:
+            scores = [key for key in row if re.fullmatch(SCORE, key) and row[key] is not None]
+            facts |= {_code(key): f"{row[key]:.4f} at step {row['step']:,}" for key in scores}
+        _plot(rows, "reward" if run.config.grpo else "loss", folder / "loss.png")
+        facts["Curve"] = "![](loss.png)"
     text = CARD.format(shape=stored.shape, has_source=has_source, prompt=prompt)
     text += "".join(f"- {name}: {value}\n" for name, value in facts.items() if value)
     (folder / "README.md").write_text(text, encoding="utf-8")
+
+
+def _plot(rows: list[dict[str, Any]], metric: str, path: Path) -> None:
+    from matplotlib.figure import Figure  # slow to import
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots(subplot_kw={"xlabel": "step"})
+    for key in ("grpo/reward" if metric == "reward" else "train/loss", f"validation/{metric}"):
+        logged = [row for row in rows if key in row]
+        axes.plot([row["step"] for row in logged], [row[key] for row in logged], marker=".", label=key)
+    axes.legend()
+    figure.savefig(path)
 
 
 def _names(source: Any) -> str:

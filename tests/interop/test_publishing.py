@@ -35,11 +35,12 @@ def test_the_card_describes_the_exported_step_and_names_no_folder(configure, tra
     tokens = f"- Tokens: {dict(series(config, 'train/tokens'))[2]}\n"
     assert tokens in card.text and "2 layers, 32 wide" in card.text
     assert f"- `validation/loss`: {dict(series(config, 'validation/loss'))[2]:.4f} at step 2\n" in card.text
+    assert "(loss.png)" in card.text and (out / "loss.png").read_bytes().startswith(b"\x89PNG")
     for private in ("secret", tmp_path.parent.name, trained_run.parent.name):
         assert not any(private.encode() in file.read_bytes() for file in out.iterdir())
 
     alone = export_model(shutil.copytree(checkpoint, tmp_path / "run/copy/step"), "transformers", tmp_path / "alone")
-    assert tokens in (text := (alone / "README.md").read_text("utf-8")) and "validation/loss" not in text
+    assert tokens in (text := (alone / "README.md").read_text("utf-8")) and "loss.png" not in text
 
 
 @pytest.mark.parametrize(("dtype", "expected"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])
