@@ -4,13 +4,14 @@ import hashlib
 import heapq
 import math
 import pickle
+import shutil
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
 from operator import itemgetter
-from tempfile import SpooledTemporaryFile
+from tempfile import SpooledTemporaryFile, gettempdir
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -126,7 +127,8 @@ class Corpus:
         end = 0.0
         is_read = False
         while not is_read:
-            with SpooledTemporaryFile(SHARD_BYTES if readers > 1 else 0) as spool:  # 0 keeps it in memory
+            uses_disk = readers > 1 and shutil.disk_usage(gettempdir()).free > 8 * at_once
+            with SpooledTemporaryFile(SHARD_BYTES if uses_disk else 0) as spool:  # 0 keeps it in memory
                 offsets = []
                 length = 0
                 for _, size, document in stream:

@@ -2,10 +2,9 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections import Counter
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import orjson
 from filelock import FileLock
@@ -13,6 +12,7 @@ from tqdm import tqdm
 
 from checkpoint import write_atomically
 from config import DataConfig, UserError, notice, read_json
+from data.corpus import Corpus
 from data.opening import Opener
 from data.records import RecordFormat
 
@@ -62,26 +62,38 @@ def download_missing(record_format: RecordFormat) -> None:
         assert config.origin
         notice(f"{path} is missing. Downloading it from data.origin. To use your own data, set data.train.")
         corpus = opener.join(opener.open(config.origin.source), "origin")
-        wanted = _downloads(config)[path]
-        documents = tqdm(islice(corpus.documents(), wanted.start, wanted.stop), total=len(wanted), disable=None)
         with FileLock(f"{path}.lock"):
             if not path.exists():
-                _download(map(record_format.to_record, documents), path)
+                _download(corpus, _downloads(config)[path], path)
         Path(f"{path}.lock").unlink(missing_ok=True)
 
 
-def _download(records: Iterable[Any], path: Path) -> None:
+def _download(corpus: Corpus, wanted: range, path: Path) -> None:
+    """Write the wanted documents to a partial file. The receipt notes each part that is done, for a resume."""
     partial = Path(f"{path}.partial")
-    with open(partial, "wb") as file:
-        file.writelines(orjson.dumps(record) + b"\n" for record in records)
-        file.flush()
-        os.fsync(file.fileno())
-    write_atomically(Path(f"{path}.download.json"), json.dumps(_receipt_for(partial)))
+    receipt = Path(f"{path}.download.json")
+    origin = f"{corpus.fingerprint} {wanted}"
+    noted = read_json(receipt) if receipt.exists() and partial.exists() else {}
+    if noted.get("origin") != origin:
+        noted = {"origin": origin, "parts": 0, "documents": 0, "bytes": 0}
+    write_atomically(receipt, json.dumps(noted))
+    parts = ((source, part) for source in corpus.sources for part in range(source.parts))
+    with open(partial, "ab") as file, tqdm(initial=noted["documents"], total=wanted.stop, disable=None) as bar:
+        file.seek(file.truncate(noted["bytes"]))
+        for source, part in islice(parts, noted["parts"], None):
+            for document in islice(corpus.read(source, part, Counter()), wanted.stop - noted["documents"]):
+                if noted["documents"] in wanted:
+                    file.write(orjson.dumps(corpus.format.to_record(document)) + b"\n")
+                noted["documents"] += 1
+                bar.update()
+            file.flush()
+            os.fsync(file.fileno())
+            noted |= {"parts": noted["parts"] + 1, "bytes": file.tell()}
+            write_atomically(receipt, json.dumps(noted))
+            if noted["documents"] == wanted.stop:
+                break
+    write_atomically(receipt, json.dumps(noted | {"modified": partial.stat().st_mtime_ns}))
     partial.replace(path)
-
-
-def _receipt_for(path: Path) -> dict[str, int]:
-    return {"bytes": path.stat().st_size, "modified": path.stat().st_mtime_ns}
 
 
 def remove_downloads(config: DataConfig) -> list[Path]:
@@ -89,7 +101,9 @@ def remove_downloads(config: DataConfig) -> list[Path]:
     removed: list[Path] = []
     for path in _downloads(config):
         receipt = Path(f"{path}.download.json")
-        if not path.exists() or (receipt.exists() and _receipt_for(path).items() <= read_json(receipt).items()):
+        noted = read_json(receipt) if receipt.exists() else {}
+        as_downloaded = (noted.get("bytes"), noted.get("modified"))
+        if noted and (not path.exists() or (path.stat().st_size, path.stat().st_mtime_ns) == as_downloaded):
             removed += filter(Path.exists, (path, Path(f"{path}.partial"), receipt))
     for path in removed:
         path.unlink()

@@ -8,6 +8,7 @@ from itertools import product
 from pathlib import Path
 
 from config import UserError
+from config.flat import ALIASES
 from training.provenance import ROOT
 
 
@@ -18,6 +19,12 @@ class Arm:
     name: str  # its label, followed by its settings from `--vary`
     settings: tuple[str, ...] = ()  # each `key=value`
     code: Path = ROOT
+
+    @property
+    def keys(self) -> list[str]:
+        """The full names of its settings."""
+        names = [setting.partition("=")[0] for setting in self.settings]
+        return [ALIASES.get(name, name) for name in names]
 
     def adding(self, *settings: str) -> "Arm":
         """Return the same arm with more settings."""

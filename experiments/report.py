@@ -3,7 +3,7 @@
 import csv
 import json
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -63,11 +63,13 @@ def stored_settings(entry: Entry) -> dict[str, Any]:
     return flatten(read_json(Path(entry["run_dirs"][0], "config.json")))
 
 
-def _score_table(entries: Iterable[Entry], score: str, verdict: bool) -> str:
+def _score_table(entries: Collection[Entry], score: str, verdict: bool) -> str:
     columns = [(score.replace("_", " "), score, ".4f"), ("spread", "spread", ".4f")]  # title, key and format
     columns.append(("tokens/s", "tokens_per_second", ",.0f"))
     if verdict:
         columns += [("FLOPs a token", "flops_per_token", ",.0f"), ("seconds a step", "step_seconds", ".3g")]
+    if any(stored_settings(entry).get("model.size") for entry in entries if entry["scores"]):
+        columns += [("parameters", "parameters", ",.0f"), ("FLOPs", "flops", ".2e")]
     columns.append(("difference", "difference", "+.4f"))
     rows = [["variant", "seeds", *(title for title, _, _ in columns), "beyond noise"]]
     for entry in entries:

@@ -14,6 +14,7 @@ from typing import Any
 
 from checkpoint.folder import checksum
 from config import Config, RunError, UserError, get_config, given_settings, notice
+from config.settings import FIELDS
 from config.signals import StopSignals
 from experiments.arms import Arm, as_file_name
 from experiments.jobs import Result, Share, read_result, run_one, share_machine
@@ -56,14 +57,29 @@ class Runner:
             raise UserError("The code, the data or the starting weights changed during the sweep. Start it again.")
         return found
 
+    def problem_of(self, arm: Arm) -> str | None:
+        """Say why an arm's values do not fit together, which fails only that arm. An unknown key is refused."""
+        try:
+            get_config(self.base, arm.settings)
+        except UserError as error:
+            if not FIELDS.keys() >= set(arm.keys):
+                raise
+            return f"{arm.name}: {error}"
+        return None
+
     def train(self, arms: Sequence[Arm], offsets: range) -> dict[Arm, Entry]:
         """Train each arm with the seeds that lie this far after its first. A failure is noted, and the others go on."""
+        problems = {arm: self.problem_of(arm) for arm in arms}
+        for arm, problem in problems.items():
+            self.failures[arm.name] += [problem] if problem else []
         stop = StopSignals()
         started = []
         running: dict[Future[Result], Share] = {}
         free = list(self.shares)
         with stop.listening(), ThreadPoolExecutor(len(free)) as pool:
             for offset, arm in product(offsets, arms):  # in this order, a slow hour hits all arms alike
+                if problems[arm]:
+                    continue
                 if not free:
                     free = [running.pop(done) for done in wait(running, return_when=FIRST_COMPLETED).done]
                 if stop.heard:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from itertools import chain, product
 
 from config import Config, RunError, UserError, get_config, notice
-from config.flat import ALIASES
 from experiments.arms import Arm, baseline_of, parse_arm, parse_grid
 from experiments.multiplier import lengths_around
 from experiments.report import stored_settings, write_report
@@ -46,10 +45,11 @@ def sweep(
     if len(set(names)) < max(len(names), 2 if verdict else 1):
         raise UserError("Each arm needs a name of its own, and --verdict needs a baseline and a change.")
     choices = parse_grid(tune)
-    configs = [_check(runner, arm.adding(*choice), verdict) for arm in compared for choice in choices]
+    trials = [arm.adding(*choice) for arm in compared for choice in choices]
+    configs = [_check(runner, trial, verdict) for trial in trials if not runner.problem_of(trial)]
     if verdict and any(map(_cannot_sample, configs)):  # or the verdict would mostly measure the sampled softmax
         compared = [_with_whole_softmax(runner, arm) for arm in compared]
-    count = len(compared) * seeds + (len(configs) * tune_seeds if tune else 0)
+    count = len(compared) * seeds + (len(trials) * tune_seeds if tune else 0)
     notice(f"The arms need {count} runs, {len(runner.shares)} at a time. Those that have finished are not repeated.")
 
     entries: dict[str, Entry] = {name: {"tuned": [], "tuning": {}, "lengths": []} for name in names}
@@ -73,8 +73,7 @@ def sweep(
 
 def _check(runner: Runner, arm: Arm, verdict: bool) -> Config:
     """Return an arm's settings, and refuse it if it cannot be compared."""
-    keys = [setting.partition("=")[0] for setting in ("run_dir", *arm.settings)]
-    keys = [ALIASES.get(key, key) for key in keys]
+    keys = ["run_dir", *arm.keys]
     if len(set(keys)) < len(keys):
         raise UserError(f"{arm.name} would get {max(keys, key=keys.count)} twice. Keep one.")
     config = get_config(runner.base, arm.settings)
@@ -92,7 +91,7 @@ def _cannot_sample(config: Config) -> bool:
 
 
 def _with_whole_softmax(runner: Runner, arm: Arm) -> Arm:
-    is_default = get_config(runner.base, arm.settings).training.softmax_sample is None
+    is_default = not runner.problem_of(arm) and get_config(runner.base, arm.settings).training.softmax_sample is None
     return arm.adding("training.softmax_sample=0") if is_default and has_setting(arm.code, "softmax_sample") else arm
 
 

@@ -1,6 +1,7 @@
 """From the figures of an arm and of its baseline to its verdict, and the warnings that go with it."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from statistics import mean
 
@@ -44,6 +45,11 @@ def judge(entry: Entry, baseline: Entry, comparisons: int) -> Entry:
 def warnings_about(entry: Entry, baseline: Entry) -> Iterator[str]:
     """List the reasons to doubt an arm's figures."""
     name = entry["arm"]
+    for index, setting in enumerate(entry["tuned"]):
+        with suppress(ValueError):  # names have no order
+            tried = [float(choice.split()[index].partition("=")[2]) for choice in entry["tuning"]]
+            if float(setting.partition("=")[2]) in (min(tried), max(tried)):
+                yield f"{name} is best with {setting}, at the edge of its grid. A value beyond may be better still."
     if entry["scores"] and baseline["scores"] and entry["validation_bytes"] != baseline["validation_bytes"]:
         yield f"{name} was scored on other text than {baseline['arm']}. Name a data.validation that both read alike."
     curve = _curve(entry) if entry["lengths"] else []

@@ -45,6 +45,8 @@ class Row(dict[str, Any]):
         self.all_keys = set()  # with those of empty fields
         for name, value in record.items():
             key = str(name).strip().casefold()
+            if key in self and key not in record and key in header_columns(data):
+                raise BadRecord(f"several fields could be {key!r}. Keep one")
             self.all_keys.add(key)
             if key in LIST_KEYS and isinstance(value, str):  # a table holds a list as JSON
                 with suppress(ValueError, RecursionError):

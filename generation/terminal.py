@@ -1,6 +1,7 @@
 """What `generate.py` does: continue prompts or chat as the text comes, or answer rows in batches."""
 
 import json
+import os
 import re
 import sys
 from argparse import Namespace
@@ -51,7 +52,8 @@ def run_in_terminal(arguments: Namespace) -> None:
         for prompt in prompts:
             show(Chat(model, tokenizer, settings, arguments.system).stream(prompt))
     elif len(prompts) > 1:
-        show(["\n---\n".join(map(str.__add__, prompts, generate(model, tokenizer, prompts, settings)))])
+        texts = generate(model, tokenizer, prompts, settings)
+        show(["\n---\n".join(prompt + text for prompt, text in zip(prompts, texts, strict=True))])
     else:
         prompt = "".join(prompts)
         print(printable(prompt), end="")
@@ -59,10 +61,15 @@ def run_in_terminal(arguments: Namespace) -> None:
 
 
 def show(pieces: Iterable[str]) -> None:
-    """Print text as it comes, without control characters."""
+    """Print text as it comes, and dim the thinking where there is a terminal."""
+    can_dim = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    text = ""
     try:
         for piece in pieces:
-            print(printable(piece), end="", flush=True)
+            text += piece  # a model without think tokens spells the tags over several pieces
+            shown = printable(piece)
+            is_thought = text.rfind("<think>") > text.rfind("</think>") or text.endswith("</think>")
+            print(f"\x1b[2m{shown}\x1b[0m" if can_dim and is_thought else shown, end="", flush=True)
     finally:
         print(flush=True)
 

@@ -30,6 +30,11 @@ from tokenizer.templates import PLAIN_TEMPLATE
 REQUIRED = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
 OFF = ("attention_bias", "mlp_bias", "use_sliding_window", "rope_interleaved", "quantization_config", "auto_map")
 EXACT = {"hidden_act": ("silu", "swish"), "rope_type": ("default",), "partial_rotary_factor": (1,)}
+DEFAULTS: dict[Any, dict[str, Any]] = {  # what transformers assumes where config.json is silent
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096},
+    "qwen3": {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "head_dim": 128},
+}
 
 
 def load_model(
@@ -72,7 +77,7 @@ def open_checkpoint(checkpoint: Checkpoint) -> StoredModel:
 def _open_folder(folder: Path) -> StoredModel:
     config = read_json(folder / "config.json")
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}  # versions of transformers differ here
-    config = {"rope_theta": 10_000.0} | config
+    config = {"rope_theta": 10_000.0} | DEFAULTS.get(config.get("model_type"), {}) | config
     config |= {"rope_type": rope.get("type")} | {key: value for key, value in rope.items() if value is not None}
     kind: type[StoredModel] = ImportedModel
     if config.get("model_type") == "firstlight":
@@ -105,9 +110,9 @@ def _open_folder(folder: Path) -> StoredModel:
 
 
 def _fits_our_decoder(config: dict[str, Any]) -> bool:
-    if config.get("model_type") not in ("qwen3", "llama", "mistral") or not all(key in config for key in REQUIRED):
+    if config.get("model_type") not in DEFAULTS or not all(key in config for key in REQUIRED):
         return False
-    has_window = config["model_type"] == "mistral" and config.get("sliding_window", True)  # the others ignore theirs
+    has_window = config["model_type"] == "mistral" and config["sliding_window"]  # the others ignore theirs
     has_other_layers = set(config.get("layer_types") or []) - {"full_attention"}
     differs = any(config.get(key) and config[key] not in EXACT.get(key, ()) for key in (*OFF, *EXACT))
     return not (has_window or has_other_layers or differs)

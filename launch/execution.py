@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+import subprocess
 from dataclasses import dataclass
 from typing import Any
 
@@ -126,9 +127,14 @@ def check_machine(config: Config, costs: Costs, precision: Precision, ranks: int
     if seq_len > 2**16 and seconds > 600:  # a mistyped context may fit in memory, and seem to hang
         raise UserError(f"One sequence would take roughly {describe_seconds(seconds)}. Lower model.seq_len.")
     is_long = seconds * config.batch_sequences * total_steps / ranks > 3600
-    has_driver = shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
-    if is_long and has_driver and precision.device.type == "cpu" and config.runtime.device == "auto":
+    if is_long and precision.device.type == "cpu" and config.runtime.device == "auto" and _has_nvidia_card():
         raise UserError(
-            "This machine has NVIDIA's driver, but torch finds no NVIDIA card. Install the build that "
-            "https://pytorch.org/get-started/locally/ names for the driver, or set runtime.device to cpu."
+            f"torch {torch.__version__} cannot use this machine's NVIDIA card. Install the build that "
+            "https://pytorch.org/get-started/locally/ names for your driver, or set runtime.device to cpu."
         )
+
+
+def _has_nvidia_card() -> bool:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not shutil.which("nvidia-smi"):
+        return False
+    return subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True).returncode == 0

@@ -1,9 +1,15 @@
 """The table that a run prints at its start, and that a dry run prints."""
 
+import math
+import shutil
+from pathlib import Path
+
+from config import Config
 from launch.memory import stored_bytes
 from launch.plan import Outline, Plan
 from launch.recipe import most_tokens
 from launch.speed import describe_seconds
+from model.costs import Costs
 
 
 def describe_plan(plan: Outline, ranks: int = 1) -> dict[str, str]:
@@ -24,7 +30,7 @@ def describe_plan(plan: Outline, ranks: int = 1) -> dict[str, str]:
         f"{tokens / plan.size:,.1f} tokens per parameter",
         "optimizer": f"{config.optimizer_name}, peak learning rate {optimizer.lr:.2g}, {optimizer.warmup_steps} "
         f"warm-up steps, weight decay {optimizer.weight_decay}",
-        "disk": f"{stored_bytes(config, plan.costs) / 1e6:,.1f} MB for each checkpoint",
+        "disk": _describe_disk(plan),
         "FLOPs": f"{flops:.3g} ({plan.flops_per_token():.3g} per token)",
         "time": f"roughly {describe_seconds(flops / plan.machine.flops_per_second)} of training",
     }
@@ -53,3 +59,21 @@ def describe_plan(plan: Outline, ranks: int = 1) -> dict[str, str]:
 def format_summary(lines: dict[str, str]) -> list[str]:
     """Lay the lines out in two columns."""
     return [f"{name:<12} {value}" for name, value in lines.items()]
+
+
+def expected_disk(config: Config, costs: Costs, steps: int) -> tuple[int, int]:
+    """Return the most bytes that the checkpoints, and the exports, take at one time."""
+    training = config.training
+    milestones = min(math.ceil(100 / (training.checkpoint_percent or 100)), steps)  # the last is the end
+    before_decay = config.optimizer.schedule in ("wsd", "step")
+    # While the last one is written, the newest and the best are still there.
+    checkpoints = min(training.keep_last + 1 + before_decay + milestones, steps)
+    exports = milestones * len(training.export_milestones)
+    return checkpoints * stored_bytes(config, costs), exports * 4 * costs.parameters
+
+
+def _describe_disk(plan: Outline) -> str:
+    folder = Path(plan.config.run_dir).expanduser().absolute()
+    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    needed = sum(expected_disk(plan.config, plan.costs, plan.length.steps))
+    return f"up to {needed / 1e6:,.1f} MB for checkpoints and exports, and {free / 1e6:,.1f} MB are free"

@@ -122,12 +122,16 @@ def test_the_context_is_chosen_to_hold_the_rows_and_a_given_one_says_how_many_it
         assert (plan.config.model.seq_len, plan.splits.summary(plan.tokenizer, seq_len)["data"]) == (seq_len, line)
 
 
-def test_a_cut_keeps_both_ends_of_the_prompt(tmp_path, tokenizer):
+def test_a_cut_keeps_the_markers_of_every_turn(tmp_path, tokenizer):
     template = "{% for m in messages %}<s>{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
     template += "{% if add_generation_prompt %}<s>a:{% endif %}"
     labelled = Tokenizer(tokenizer.definition, dataclasses.replace(tokenizer.conventions, chat_template=template))
     record = turns(("system", "S"), ("user", "q" * 60 + "j"), ("assistant", "z"))
     assert rendered(tmp_path, labelled, record, 19) == "<s>s:S</s><s>u:qqqqqj</s><s>a:⟦z</s>⟧"
+    record = turns(("user", "x" * 30), ("assistant", "y"), ("user", "q"), ("assistant", "z"))
+    record["messages"][1]["weight"] = 0
+    assert rendered(tmp_path, tokenizer, record, 12) == "<s><user>q<ai>⟦z</s>⟧"
+    assert rendered(tmp_path, tokenizer, {"prompt": "🙂" * 30, "response": "z"}, 11) == "<s><user>🙂<ai>⟦z</s>⟧"
 
 
 def test_context_stays_context_when_downloaded_and_held_out(tmp_path, tokenizer):

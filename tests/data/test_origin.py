@@ -27,13 +27,17 @@ def with_origin(configure, tmp_path):
     )
 
 
-def test_a_download_is_atomic_and_disjoint_and_is_cleaned(with_origin, monkeypatch):
+def test_a_download_resumes_is_disjoint_and_is_cleaned(with_origin, monkeypatch):
     texts, config = with_origin
+    written = []
+    monkeypatch.setattr("data.readers.file.PART_BYTES", 2000)
+    monkeypatch.setattr(RecordFormat, "to_record", lambda _, text: written.append(text) or {"text": text})
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(RecordFormat, "to_record", lambda _, text: 1 / 0 if text == texts[1500] else {"text": text})
         download_missing(RecordFormat(config))
     assert not os.path.exists(config.data.train)
     train_model(config)
+    assert texts[1400] not in written and texts[1500] in written
     assert (documents_of(config.data.validation), documents_of(config.data.train)) == (texts[:10], texts[10:2510])
 
     folder = Path(config.data.train).parent

@@ -10,7 +10,6 @@ from matplotlib.image import imread
 from scipy.stats import ttest_ind
 
 from config import ModelConfig, RunError, UserError, get_config
-from experiments import jobs
 from experiments.arms import baseline_of, parse_arm, parse_grid
 from experiments.child import construct_and_record
 from experiments.jobs import Result
@@ -56,19 +55,11 @@ def test_a_sweep_resumes_and_goes_on_past_a_failure(configure, capsys, started, 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="Every run failed"):
         patch.setattr("experiments.jobs.run_job", lambda file, *_: Trainer(get_config(file), stop_at=2).fit())
         sweep(config, ["model.kv_head=1"], 1)
-
-    def fail_for_two_heads(settings, *rest, run_job=jobs.run_job):
-        if "kv_head=2" in str(settings):
-            started.append(settings)
-            raise RunError("no luck")
-        run_job(settings, *rest)
-
-    monkeypatch.setattr(jobs, "run_job", fail_for_two_heads)
-    table = sweep(config, ["model.kv_head=1,2,4"], 2)
+    table = sweep(config, ["model.kv_head=1,3,4"], 2)
     rows, errors = cells(table.split("\n\n")[0]), capsys.readouterr().err
     assert [row[:2] for row in rows] == [
         ["model.kv_head=1", "2"],
-        ["model.kv_head=2", "0, 2 failed"],
+        ["model.kv_head=3", "0, 2 failed"],
         ["model.kv_head=4", "2"],
     ]
     one, _, four = ([score(configure(folder)) for folder in arm["run_dirs"]] for arm in arms_of(config).values())
@@ -80,8 +71,8 @@ def test_a_sweep_resumes_and_goes_on_past_a_failure(configure, capsys, started, 
     assert len(list(Path(config.run_dir, "hparams").rglob("events*"))) >= 4
     assert list(Path(config.run_dir).rglob("cache")) == [Path(config.run_dir, "cache")]
     started.clear()
-    assert sweep(config, ["model.kv_head=1,2,4"], 2) == table and "seed-23: no luck" in table
-    assert all("kv_head=2" in str(folder) for folder in started)
+    assert sweep(config, ["model.kv_head=1,3,4"], 2) == table and "must be a multiple of model.kv_head (3)" in table
+    assert all("kv_head=3" in str(folder) for folder in started)
 
 
 @pytest.mark.parametrize("changed", ["code", "train", "validation", "weights", "settings"])
@@ -163,7 +154,7 @@ def test_a_verdict_with_tuning(configure, started, capsys):
     assert "need 12 runs" in capsys.readouterr().err
     assert len(started) == 12 + 4
     tried = {rate: score(configure(base["tuning"][f"lr={rate}"]["run_dirs"][0])) for rate in (0.0001, 0.02)}
-    assert base["tuned"] == [f"lr={min(tried, key=tried.get)}"]
+    assert base["tuned"] == [f"lr={min(tried, key=tried.get)}"] and "at the edge of its grid" in report
     assert (base["tuning"]["lr=0.02"]["seeds"], base["seeds"], twice["seeds"]) == ([1023], [23, 24], [23, 24])
 
     # The arm is one of the baseline's own lengths, so it pays exactly for what it gains.
@@ -208,7 +199,14 @@ def test_a_verdict_counts_each_stage_as_it_is(configure):
 
 def made_up(name, scores, tokens=100, failed=0, epochs=0.5):
     costs = {"parameters": 1, "tokens": tokens, "flops": 6 * tokens, "step_seconds": 1.0, "epochs": epochs}
-    runs = {"scores": scores, "bits_per_byte": scores[0], "failed": failed, "lengths": [], "validation_bytes": 9}
+    runs = {
+        "scores": scores,
+        "bits_per_byte": scores[0],
+        "failed": failed,
+        "lengths": [],
+        "validation_bytes": 9,
+        "tuned": [],
+    }
     return {"arm": name} | costs | runs
 
 
@@ -232,7 +230,6 @@ def test_no_verdict_rests_on_a_rising_loss_or_on_the_seeds_that_survived():
         ({"arms": ["base", "wide model.dff=8"]}, "unknown key model.dff"),
         ({"varied": ["model.kvhead=1,2"]}, "unknown key model.kvhead"),
         ({"arms": ["base"], "tune": ["optimizer.rate=1,2"]}, "unknown key optimizer.rate"),
-        ({"varied": ["model.kv_head=1,3"]}, "must be a multiple of model.kv_head"),
         ({"arms": ["a", "a model.d_ff=8"]}, "a name of its own"),
         ({"arms": ["model.d_ff=8"]}, "one-word name"),
         ({"arms": ["a lr=0.1"], "tune": ["optimizer.lr=1,2"]}, "optimizer.lr twice"),
@@ -252,6 +249,11 @@ def test_arms_and_their_baselines():
     grid = [" ".join(each) for each in parse_grid(["model.d_ff=1,2", "optimizer.lr=0.1,0.2"])]
     assert [grid.index(baseline_of(name, grid)) for name in grid] == [0, 1, 0, 1]
     assert baseline_of("lr=0.2", ["lr=0.1", "lr=0.2"]) == "lr=0.1"
+    choices = parse_grid(["lr=0.2,0.1,0.4", "name=a,b"])
+    tuning = dict.fromkeys(map(" ".join, choices))
+    tuned = [made_up("a", [1.0]) | {"tuning": tuning, "tuned": choice} for choice in choices[::2]]
+    edges = [[warning.split()[4] for warning in warnings_about(each, each)] for each in tuned]
+    assert edges == [[], ["lr=0.1,"], ["lr=0.4,"]]
 
 
 def test_long_names_leave_room_for_the_curves(tmp_path):
@@ -267,7 +269,7 @@ def test_a_ladder_with_a_second_axis_predicts_the_next_size_for_each(configure):
     config.model = ModelConfig(seq_len=32)
     report = sweep(config, ["model.size=20K,40K", "model.qk_norm=true,false"], 1)
     sections = report.split("\n\n")
-    assert "| model.d_model " in sections[1]
+    assert "| model.d_model " in sections[1] and "| parameters | FLOPs " in sections[0]
     for norm in ("true", "false"):
         (law,) = [each for each in sections if each.startswith(f"The ladder of model.qk_norm={norm} ")]
         arms = [arms_of(config)[f"model.size={size} model.qk_norm={norm}"] for size in ("20K", "40K")]

@@ -185,3 +185,8 @@ def test_a_template_that_opens_a_turn_with_an_empty_thought(shown):
     assert shown(record, template=template) == "<user>q</s><ai><think>⟦hm</think>a</s>⟧"
     with pytest.raises(UserError, match="rewrites earlier turns"):
         shown(record, template="{{ messages | length }}" + template)
+
+
+def test_two_spellings_of_one_field_are_refused():
+    with pytest.raises(BadRecord, match="several fields could be 'answer'"):
+        read_question(Row({"question": "q", "Answer": "a", "ANSWER": "b"}))

@@ -143,9 +143,14 @@ def test_a_message_that_does_not_fit_is_refused_and_the_chat_goes_on(tokenizer):
     assert [turn.role for turn in chat.messages] == ["user", "assistant"]
 
 
-def test_text_cannot_drive_the_terminal(capsys):
+@pytest.mark.parametrize("terminal", [True, False])
+def test_thinking_is_dim_only_in_a_terminal_and_text_cannot_drive_it(capsys, monkeypatch, terminal):
+    monkeypatch.setattr("sys.stdout.isatty", lambda: terminal)
+    monkeypatch.delenv("NO_COLOR", raising=False)
     show(["<think>", "hm", "</think>", "yes\x1b[2J"])
-    assert capsys.readouterr().out == "<think>hm</think>yes\\x1b[2J\n"
+    output = capsys.readouterr().out
+    assert ("\x1b[2mhm\x1b[0m" in output) == ("\x1b" in output) == terminal
+    assert output.endswith(("\x1b[0m" if terminal else "</think>") + "yes\\x1b[2J\n")
 
 
 def test_the_chat_knows_its_commands(trained_run, capsys, monkeypatch):

@@ -1,7 +1,10 @@
 """What would fail later, or be ignored, is said at the start."""
 
+import shutil
 import sys
 from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tokenizers
@@ -11,7 +14,7 @@ from config import UserError, get_config
 from examples.new_block import ParallelBlock
 from experiments.dry_run import dry_run
 from interop import export_model
-from launch.memory import stored_bytes
+from launch.summary import expected_disk
 from model import GPT, block
 from training import Callback, Trainer
 
@@ -64,16 +67,25 @@ def test_added_tokens_are_refused_until_the_tables_have_grown(configure, trained
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
-def test_the_estimate_of_the_disk_is_what_a_run_writes(configure, optimizer, capsys):
+def test_the_estimate_of_the_disk_is_what_a_run_writes(configure, optimizer):
     class Measure(Callback):
         sizes = ()
 
         def on_save(self, trainer, path):
             self.sizes += (sum(file.stat().st_size for file in path.glob("*.safetensors")),)
 
-    config = configure(optimizer__name=optimizer)
-    trainer = Trainer(config, [measure := Measure()], stop_at=1)
+    every = {"training__checkpoint_every": 1, "training__keep_last": 2, "training__checkpoint_percent": 50}
+    trainer = Trainer(config := configure(optimizer__name=optimizer, **every, **GGUF), [measure := Measure()])
     trainer.fit()
-    assert stored_bytes(trainer.config, trainer.plan.costs) == pytest.approx(measure.sizes[-1], rel=0.05)
-    line = f"{measure.sizes[-1] / 1e6:.1f} MB for each checkpoint"
-    assert line in "\n".join(dry_run(config)) and line in capsys.readouterr().err
+    checkpoints, exports = expected_disk(trainer.config, trainer.plan.costs, 12)
+    kept = len(list(Path(config.run_dir, "checkpoints").iterdir()))
+    assert checkpoints == pytest.approx((kept + 2) * measure.sizes[-1], rel=0.05)  # the best, and one being written
+    assert exports == pytest.approx(sum(file.stat().st_size for file in Path(config.run_dir).rglob("*.gguf")), rel=0.1)
+
+
+def test_a_run_and_a_dry_run_say_what_the_disk_must_hold_and_has_free(configure, monkeypatch, capsys):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=2_200_000_000))
+    line = "up to 2.4 MB for checkpoints and exports, and 2,200.0 MB are free"
+    assert line in "\n".join(dry_run(configure()))
+    Trainer(configure(), stop_at=1).fit()
+    assert line in capsys.readouterr().err

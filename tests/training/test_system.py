@@ -1,6 +1,7 @@
 """What a run does on machines that we do not have, as far as a CPU can show it."""
 
 import os
+import subprocess
 from types import SimpleNamespace
 
 import pytest
@@ -134,7 +135,9 @@ def test_with_auto_a_failed_compile_goes_on_eagerly(configure, monkeypatch, caps
 
 @pytest.fixture
 def card_without_cuda(monkeypatch):
+    answer = subprocess.CompletedProcess([], 0, "GPU 0: Tesla T4\n", "")
     monkeypatch.setattr(execution, "shutil", SimpleNamespace(which=lambda name: name))
+    monkeypatch.setattr(execution, "subprocess", SimpleNamespace(run=lambda *_, **__: answer))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
