@@ -7,6 +7,7 @@ import torch
 from fixtures import assert_same_run, lively_model, series
 
 from config import OptimizerConfig, UserError, get_config
+from launch import addons
 from launch.recipe import with_recipe
 from training import Trainer, muon
 from training.muon import POLAR_EXPRESS, STACK_ELEMENTS, MuonAdamW, orthogonalize, polar_express
@@ -15,7 +16,7 @@ from training.schedule import lr_multiplier, weight_decay_multiplier
 
 
 def resolve_optimizer(config, steps):
-    return with_recipe(config, steps, epochs=0).optimizer
+    return with_recipe(addons.prepare_settings(config), steps, epochs=0).optimizer
 
 
 SETTINGS = resolve_optimizer(get_config("race"), 244)
