@@ -68,7 +68,7 @@ def test_the_host_does_not_wait_between_log_steps(configure, variant):
     try:
         for metrics in Trainer(config).steps():
             torch.cuda.set_sync_debug_mode("error" if 2 <= metrics.step < 10 else "default")
-            losses.append(metrics.entries["train/loss"])
+            losses.append(metrics.data["train/loss"])
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(loss.is_cuda for loss in losses[2:10])

@@ -1,8 +1,6 @@
 """The one way to watch or stop a run. The built-in logs use it too."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -55,55 +53,29 @@ class Callback:
 
 
 class Callbacks(list[Callback]):
-    """A run's callbacks, called in order.
+    """A run's callbacks. The first `error` that one raises is kept, so that every rank can finish the step and save."""
 
-    The first error that one raises is kept until `raise_error`, so that every rank finishes the step and can save.
-    """
-
-    _error: Exception | None = None
+    error: Exception | None = None
 
     def notify(self, event: str, trainer: "Trainer", *values: Any) -> None:
         """Call the method `event` of each callback."""
         for callback in self:
-            with self._keeping_error():
+            try:
                 getattr(callback, event)(trainer, *values)
+            except Exception as error:
+                self.error = self.error or error
 
-    @property
-    def failed(self) -> bool:
-        """Whether a callback has raised an error."""
-        return self._error is not None
-
-    def raise_error(self) -> None:
-        """Raise the error that a callback has raised, if there is one."""
-        error = self._error
-        self._error = None
-        if error is not None:
-            raise error
-
-    def state_dict(self) -> dict[str, Any]:
+    def states(self) -> dict[str, Any]:
         """Collect the callbacks' states. One that cannot be stored does not prevent the checkpoint."""
         states = {}
-        for key, callback in self._by_state_key().items():
-            with self._keeping_error():
-                state = callback.state_dict()
-                if state:
-                    states[key] = json.loads(json.dumps(state))
+        for key, callback in self.by_key().items():
+            try:
+                states[key] = json.loads(json.dumps(callback.state_dict()))
+            except Exception as error:
+                self.error = self.error or error
         return states
 
-    def load_state_dict(self, states: dict[str, Any]) -> None:
-        """Give each callback its stored state."""
-        for key, callback in self._by_state_key().items():
-            if key in states:
-                callback.load_state_dict(states[key])
-
-    def _by_state_key(self) -> dict[str, Callback]:
+    def by_key(self) -> dict[str, Callback]:
         """Name the callbacks by class, and number them within it, so that adding one does not mix up the states."""
         names = [type(callback).__name__ for callback in self]
         return {f"{name}/{names[:index].count(name)}": self[index] for index, name in enumerate(names)}
-
-    @contextmanager
-    def _keeping_error(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._error = self._error or error

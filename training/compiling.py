@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
 
 from config import UserError, notice
 from launch import Plan
@@ -23,41 +22,36 @@ class Compiler:
         self.plan = plan
         self.enabled = plan.execution.compiles
         self.reason = plan.execution.compile_reason
-        self._compiled: dict[tuple[nn.Module, str], Callable[..., Any]] = {}
+        self._compiled: dict[tuple[Any, str], Any] = {}  # by module and method name
 
     def compile(self, run_model: Callable[[], None]) -> None:
         """Compile for the shapes that `run_model` uses. With `runtime.compile=auto`, a failure leaves it eager."""
-        if not self.enabled:
-            run_model()
-            return
-        if not self._compiled:
-            notice("Compiling. This takes up to a minute or two the first time, and seconds after that.")
-        torch.compiler.reset()
-        model = self.objective.model
-        # FSDP's hooks must stay outside the graphs, so a module's `forward` is compiled and not its call.
-        methods = [
-            (part, "forward") for part in (model.compiled_parts() if isinstance(model, LanguageModel) else [model])
-        ]
-        methods += [(self.objective, "summed_terms"), (self.objective, "sampled_terms")]
-        self._compiled = {(module, name): torch.compile(getattr(module, name)) for module, name in methods}
-        try:
-            with torch._dynamo.config.patch(automatic_dynamic_shapes=False):  # a graph for one shape is faster
-                run_model()
-            return
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-        self._compiled = {}
-        self.enabled = False
-        self.reason = f"auto: compiling failed with {cause}"
-        run_model()  # a fault of the model itself shows here, with a plain traceback
-        if self.plan.config.runtime.compile is True:
-            raise UserError(f"torch.compile failed. Set runtime.compile to auto or false. {cause}")
+        if self.enabled:
+            if not self._compiled:
+                notice("Compiling. This takes up to a minute or two the first time, and seconds after that.")
+            torch.compiler.reset()
+            model = self.objective.model
+            parts = model.compiled_parts() if isinstance(model, LanguageModel) else [model]
+            methods = [(part, "forward") for part in parts]  # and not the call, which has FSDP's hooks
+            methods += [(self.objective, "summed_terms"), (self.objective, "sampled_terms")]
+            self._compiled = {(module, name): torch.compile(getattr(module, name)) for module, name in methods}
+            try:
+                with torch._dynamo.config.patch(automatic_dynamic_shapes=False):  # a graph for one shape is faster
+                    return run_model()
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+            if self.plan.config.runtime.compile is True:
+                raise UserError(f"torch.compile failed. Set runtime.compile to auto or false. {cause}")
+            self._compiled = {}
+            self.enabled = False
+            self.reason = f"auto: compiling failed with {cause}"
+        return run_model()
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Use the compiled parts. Outside, the model is plain, so validation, samples and callbacks never recompile."""
+        """Use the compiled parts. Outside, the model is plain, so validation and samples never recompile."""
         if not self._compiled:
             yield
             return

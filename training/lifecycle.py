@@ -1,4 +1,4 @@
-"""What happens around the loop: setting a run up, restoring it, and shutting it down."""
+"""What happens around the loop: setting a run up, and shutting it down."""
 
 import copy
 import gc
@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from checkpoint import Checkpoint, read_metrics
 from checkpoint.probe import record_probe
 from config import Config, RunError, UserError, notice
 from config.signals import StopSignals
@@ -29,7 +28,6 @@ from model.self_check import check_model
 from model.variants import ModelArgument, build_skeleton
 from training.optimizer import OptimizerArgument, check_optimizer_name
 from training.provenance import record_start
-from training.state import restore_train_step
 from training.step import TrainStep
 
 if TYPE_CHECKING:
@@ -57,14 +55,11 @@ def plan_run(
 
 
 def build_run_model(plan: Plan, given: ModelArgument, world: World) -> tuple[nn.Module, str, str]:
-    """Return the model with its starting weights, the `probe.json` of its checkpoints, and its self-check's result.
-
-    Every rank constructs the whole model in host memory from the same seed, so all start with the same tensors.
-    """
+    """Return the model with its starting weights, the `probe.json` of its checkpoints, and its self-check's result."""
     config = plan.config
     base = plan.start.base
     entries = plan.tokenizer.vocab_size
-    torch.manual_seed(config.seed)
+    torch.manual_seed(config.seed)  # every rank constructs the same whole model, in host memory
     model = plan.start.construct(config.model, plan.description.vocab_size, given)
     if getattr(model, "vocab_size", entries) < entries:
         raise UserError(f"The model has {model.vocab_size} entries, but the tokenizer {entries}.")
@@ -98,63 +93,54 @@ def _seconds_per_token(plan: Plan, world: World, given: ModelArgument, optimizer
     del spare
     torch.compiler.reset()  # its caches would keep the spare model alive
     gc.collect()
-    return world.on_main(lambda: seconds)
-
-
-def restore(trainer: "Trainer", checkpoint: Checkpoint) -> None:
-    """Restore the optimizer, callbacks and progress. The weights are already loaded."""
-    restore_train_step(trainer.train_step, checkpoint)
-    trainer.callbacks.load_state_dict(checkpoint.state["callbacks"])
-    trainer.advance(**checkpoint.state["progress"])
-    if trainer.finished:  # its last validation came after its last checkpoint, so only the log has it
-        for row in read_metrics(trainer.folder.path):
-            trainer.latest |= row if row["step"] == trainer.step else {}
-        trainer.advance(validation_loss=trainer.latest.get("validation/loss"))
-        return
-    notice(f"Resuming from step {trainer.step}: {checkpoint.path}")
-    is_branch = trainer.plan.start.is_branch
-    if is_branch or checkpoint.description.validation != trainer.plan.description.validation:
-        trainer.advance(validation_loss=None, best_validation_loss=None, initial_validation_loss=None)
-        if not is_branch:
-            notice("The validation data is not what it was, so scores start afresh. The earlier best checkpoint stays.")
+    return seconds
 
 
 @contextmanager
 def holding(lock: AbstractContextManager[None], world: World) -> Iterator[None]:
-    """Hold the run folder's lock on rank 0."""
-    with ExitStack() as stack, explaining_lost_ranks(world):
+    """Hold the run folder's lock on the first rank, and turn a lost rank or a lack of memory into one message."""
+    advice = f"{SMALLER_STEP} If that is not enough: {SMALLER_MODEL}"
+    with ExitStack() as stack, explaining_lost_ranks(world), explaining_out_of_memory(advice):
         world.on_main(lambda: stack.enter_context(lock))
         yield
 
 
 @contextmanager
-def running(trainer: "Trainer") -> Iterator[BatchStream]:
-    """Open all that the loop needs, and close it again in reverse order."""
-    world = trainer.world
-    is_smallest = trainer.train_step.micro_batch_size == 1 and trainer.config.runtime.activation_checkpointing
-    advice = f"Even one sequence does not fit. {SMALLER_MODEL}" if is_smallest else SMALLER_STEP
-    with holding(trainer.folder.lock(), world), explaining_out_of_memory(advice), ExitStack() as stack:
-        world.on_main(lambda: _prepare_folder(trainer))
-        stack.callback(trainer.saver.finish)
-        trainer.signals = StopSignals()
-        if world.size > 1:  # a rank that left while compiling would look to the others like a crash
-            stack.enter_context(trainer.signals.listening())
+def running(trainer: "Trainer", signals: StopSignals) -> Iterator[BatchStream]:
+    """Open all that the loop needs, save if an error or a `break` ends it, and close everything again."""
+    with holding(trainer.folder.lock(), trainer.world), ExitStack() as stack:
+        trainer.world.on_main(lambda: _prepare_folder(trainer))
+        if trainer.world.size > 1:  # a rank that left while compiling would look to the others like a crash
+            stack.enter_context(signals.listening())
         if trainer.plan.start.is_branch and trainer.saver.saved_step is None:
             _skip_batches(trainer)
         batches = stack.enter_context(closing(trainer.method.batches(trainer.progress.cursors, trainer.step)))
-        if not trainer.should_stop():
-            _warm_up(trainer, batches)
-        stack.enter_context(trainer.signals.listening())
+        if not trainer.finished and trainer.step < trainer.stop_at:
+            measured_peak_flops(trainer.plan.precision)  # cached, before the data threads compete for the cores
+            batches.prefetch()
+            trainer.advance(compile_seconds=trainer.progress.compile_seconds + trainer.train_step.warm_up())
+            _print_summary(trainer)
+        stack.enter_context(signals.listening())
+        trainer.callbacks.error = None
         trainer.callbacks.notify("on_start", trainer)
         stack.callback(trainer.callbacks.notify, "on_end", trainer)
-        with _saving_after_errors(trainer):
+        try:
             yield batches
-    trainer.callbacks.raise_error()
+        except GeneratorExit:
+            trainer.saver.save_if_possible(trainer)
+        except BaseException as error:
+            try:
+                trainer.saver.save_if_possible(trainer)
+            except RunError as failure:
+                error.add_note(f"Saving failed too. {failure}")
+            raise
+    if trainer.callbacks.error:
+        raise trainer.callbacks.error
 
 
 def _prepare_folder(trainer: "Trainer") -> None:
     folder = trainer.folder
-    if folder.checkpoint_paths() != trainer.saver.known_checkpoints:
+    if not trainer.saver.known_paths.issuperset(folder.checkpoint_paths()):
         raise UserError(f"{folder.path} has changed since this Trainer was made. Make a new one.")
     folder.clear_after(trainer.step)
     if not trainer.finished:
@@ -169,43 +155,20 @@ def _skip_batches(trainer: "Trainer") -> None:
         raise UserError("training.skip_batches passes over all the data that is left. Lower it.")
 
 
-def _warm_up(trainer: "Trainer", batches: BatchStream) -> None:
-    """Do what would otherwise count as the first step's time, and print the summary."""
+def _print_summary(trainer: "Trainer") -> None:
     plan = trainer.plan
     train_step = trainer.train_step
-    ranks = trainer.world.size
-    measured_peak_flops(plan.precision)  # cached, before the data threads compete for the cores
-    batches.prefetch()
-    trainer.advance(compile_seconds=trainer.progress.compile_seconds + train_step.warm_up())
-
-    lines = describe_plan(plan, ranks)
-    trainable = sum(parameter.numel() for parameter in trainer.model.parameters() if parameter.requires_grad)
-    lines["parameters"] = f"{sum(each.numel() for each in trainer.model.parameters()):,} total, {trainable:,} trainable"
+    lines = describe_plan(plan, trainer.world.size)
+    total = sum(each.numel() for each in trainer.model.parameters())
+    lines["parameters"] = f"{total:,} total, {sum(each.numel() for each in train_step.parameters):,} trainable"
     lines["self-check"] = trainer.self_check
     lines["device"] = str(plan.precision.device)
-    if ranks > 1:
-        lines["device"] += f", {ranks} ranks under {plan.config.runtime.strategy}"
+    if trainer.world.size > 1:
+        lines["device"] += f", {trainer.world.size} ranks under {plan.config.runtime.strategy}"
     lines["precision"] = f"{plan.precision.name} ({plan.precision_reason})"
     lines["attention"] = f"{training_attention_kernel(plan.config, plan.costs, plan.precision)} kernel"
     lines["micro-batch"] = f"{train_step.micro_batch_size} sequences"
     lines["compile"] = f"{'yes' if train_step.compiler.enabled else 'no'} ({train_step.compiler.reason})"
-    for callback in trainer.callbacks:
-        lines |= callback.summary()
-    lines["tensorboard"] = trainer.tensorboard_command
-    notice("\n".join(format_summary(lines | trainer.method.summary())))
-
-
-@contextmanager
-def _saving_after_errors(trainer: "Trainer") -> Iterator[None]:
-    """Save a checkpoint, if possible, when an error or a `break` ends the loop."""
-    try:
-        yield
-    except BaseException as error:
-        if trainer.weights_are_sound and trainer.saver.can_save_after_error():
-            try:
-                trainer.save(wait=True)
-            except RunError as failure:
-                if isinstance(error, GeneratorExit):
-                    raise
-                error.add_note(f"Saving failed too. {failure}")
-        raise
+    for source in (*trainer.callbacks, trainer.method):
+        lines |= source.summary()
+    notice("\n".join(format_summary(lines)))

@@ -1,40 +1,41 @@
-"""The log files. On a resume, the entries after the checkpoint's step are removed, since those steps run again."""
+"""What every run reports: on the console, in `metrics.jsonl` and to TensorBoard."""
 
 import json
 import re
+import shlex
+import sys
 import textwrap
-from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import orjson
 from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
 
 from checkpoint import write_atomically
 from checkpoint.run_folder import whole_lines
-from config import RunError, printable
+from config import RunError, notice, printable
+from config.messages import write_line
 from launch import Plan, addons
 from training.callbacks import Callback
-from training.console import Console
 from training.metrics import Metrics
 
 if TYPE_CHECKING:
     from training.trainer import Trainer
 
-SAMPLE_COLUMNS = 100
-CONSTANTS = ("/tokens", "/bytes", "/documents", "/items")  # constant counts, which are not plotted
+NOT_A_CURVE = re.compile(r"step|total_steps|speed/compile_seconds|(validation|tasks).*/(tokens|bytes|documents|items)")
 
 
 def built_in_callbacks(plan: Plan, is_main: bool) -> list[Callback]:
     """Make the callbacks that the settings ask for. Only the first rank writes anything."""
     settings = plan.config.logging
-    callbacks: list[Callback] = [MetricsFile(), TensorBoard(), Console()] if is_main else []
-    if settings.loss_log and is_main:
-        callbacks.append(LossLog())
-    if settings.layer_norms or settings.profile_steps:
-        from training.inspection import LayerNorms, Profiler
+    callbacks: list[Callback] = [Curves(plan), Console()] if is_main else []
+    if settings.loss_log or settings.layer_norms or settings.profile_steps:
+        from training.optional_logs import LayerNorms, LossLog, Profiler
 
+        if settings.loss_log and is_main:
+            callbacks.append(LossLog())
         if settings.layer_norms:
             callbacks.append(LayerNorms())
         if settings.profile_steps and is_main:
@@ -42,13 +43,116 @@ def built_in_callbacks(plan: Plan, is_main: bool) -> list[Callback]:
     return callbacks + addons.callbacks(plan, is_main)
 
 
-def _last_kept(trainer: "Trainer") -> int:
-    """Return the last step whose entries stay. A run that starts anew also validates its step 0 again."""
-    return trainer.step or -1
+class Curves(Callback):
+    """Writes `metrics.jsonl`, and the metrics, samples and settings for TensorBoard."""
+
+    def __init__(self, plan: Plan) -> None:
+        folder = Path(plan.config.run_dir).expanduser()
+        self.path = folder / "metrics.jsonl"
+        self.tensorboard_dir = str(plan.config.logging.tensorboard_dir or folder / "tensorboard")
+        self.prompts: dict[str, int] = {}  # the number of each
+
+    def summary(self) -> dict[str, str]:
+        """Give the command that shows the curves."""
+        return {"tensorboard": shlex.join(["tensorboard", "--logdir", self.tensorboard_dir])}
+
+    def on_start(self, trainer: "Trainer") -> None:
+        """Remove the entries of the steps that will run again. A new run also validates its step 0 again."""
+        first_new = trainer.step + 1 if trainer.step else 0
+        kept = [line for line in whole_lines(self.path) if json.loads(line)["step"] < first_new]
+        write_atomically(self.path, "".join(kept))
+        # A new run needs `purge_step` too, since the server ignores the first such marker.
+        self.writer = SummaryWriter(self.tensorboard_dir, purge_step=first_new)
+        self.writer.add_text("settings", as_code(trainer.config.model_dump_json(indent=2)), trainer.step + 1)
+
+    def on_log(self, trainer: "Trainer", metrics: Metrics) -> None:
+        """Write the metrics as one line, in which NaN is null, and each of them as a scalar."""
+        append_line(self.path, orjson.dumps(dict(metrics), option=orjson.OPT_SERIALIZE_NUMPY).decode())
+        for name, value in metrics.items():
+            if not NOT_A_CURVE.fullmatch(name):
+                self.writer.add_scalar(name, value, metrics.step)
+            title = trainer.method.overview.get(name)
+            if title:
+                if name == "train/loss" and trainer.config.training.softmax_sample:
+                    title += " (an estimate while the softmax is sampled)"
+                self.writer.add_scalar(title, value, metrics.step)
+        self.writer.flush()
+
+    on_validation = on_tasks = on_log
+
+    def on_sample(self, trainer: "Trainer", prompt: str, text: str) -> None:
+        """Write the sample, with long lines broken, since a code block does not wrap."""
+        number = self.prompts.setdefault(prompt, len(self.prompts) + 1)
+        lines = [textwrap.fill(line, 100, drop_whitespace=False) for line in printable(prompt + text).split("\n")]
+        self.writer.add_text(f"samples/{number}", as_code("\n".join(lines)), trainer.step)
+        self.writer.flush()
+
+    def on_end(self, trainer: "Trainer") -> None:
+        """Close the writer."""
+        self.writer.close()
 
 
-def _keep_lines(path: Path, keep: Callable[[str], bool]) -> None:
-    write_atomically(path, "".join(filter(keep, whole_lines(path))))
+class Console(Callback):
+    """Shows progress on standard error, and the final results on standard output."""
+
+    def on_start(self, trainer: "Trainer") -> None:
+        """Open a bar in a terminal or a notebook. A pipe gets plain lines."""
+        can_redraw = sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
+        self.bar = tqdm(
+            total=trainer.total_steps,
+            initial=trainer.step,
+            bar_format="{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}",
+            dynamic_ncols=True,
+            disable=not can_redraw,
+        )
+
+    def on_step(self, trainer: "Trainer", metrics: Metrics) -> None:
+        """Advance the bar."""
+        self.bar.total = metrics.total_steps
+        self.bar.update()
+
+    def on_log(self, trainer: "Trainer", metrics: Metrics) -> None:
+        """Show the loss, the speed, and how many steps were skipped."""
+        speed = metrics.tokens_per_second
+        time_left = tqdm.format_interval(metrics.tokens * max(0, 1 / trainer.progress.fraction - 1) / speed)
+        status = f"{trainer.method.describe(metrics, 'train')}, {speed:,.0f} tokens/s, {time_left} left"
+        if metrics["train/skipped_steps"]:
+            status += f", {metrics['train/skipped_steps']:.0f} step(s) skipped for a non-finite gradient"
+        if self.bar.disable:
+            notice(f"step {metrics.step}/{metrics.total_steps}, {status}")
+        self.bar.set_postfix_str(status)
+
+    def on_validation(self, trainer: "Trainer", metrics: Metrics) -> None:
+        """Print the validation scores."""
+        scores = trainer.method.describe(metrics, "validation")
+        write_line(f"step {metrics.step}: validation {scores}", sys.stdout if trainer.finished else sys.stderr)
+
+    def on_tasks(self, trainer: "Trainer", metrics: Metrics) -> None:
+        """Print each task's main score."""
+        names = [name for name in metrics if re.fullmatch("tasks/[^/]+/(accuracy|exact_match|score)", name)]
+        scores = ", ".join(f"{name.split('/')[1]} {metrics[name]:.3f}" for name in names)
+        write_line(f"step {metrics.step}: accuracy on {scores}", sys.stdout if trainer.finished else sys.stderr)
+
+    def on_sample(self, trainer: "Trainer", prompt: str, text: str) -> None:
+        """Print the samples of the finished run."""
+        if trainer.finished:
+            write_line("Sample:\n" + textwrap.indent(prompt + text, "  | ", lambda _: True), sys.stdout)
+
+    def on_end(self, trainer: "Trainer") -> None:
+        """Name the best model, say whether a fine-tune did better, and how the run ended."""
+        self.bar.close()
+        best = trainer.folder.best_step()
+        if best:
+            notice(f"The best model is {trainer.folder.path / 'best'}: step {best}, by its validation loss.")
+        before = trainer.progress.initial_validation_loss
+        after = trainer.progress.validation_loss
+        if trainer.step and before is not None and after is not None:
+            verdict = "better" if after < before else "no better"
+            notice(f"The model is now {verdict}. The validation loss went from {before:.4f} to {after:.4f}.")
+        if trainer.finished:
+            notice(f"The run is finished, at step {trainer.step}.")
+        elif trainer.folder.checkpoint_path(trainer.step).exists():
+            notice(f"Stopped and saved at step {trainer.step}. Run the same command to resume (without --stop-at).")
 
 
 def timestamp() -> str:
@@ -63,87 +167,6 @@ def append_line(path: Path, line: str) -> None:
             file.write(line + "\n")
     except OSError as error:
         raise RunError(f"Cannot write {path}: {error.strerror}.") from error
-
-
-class MetricsFile(Callback):
-    """Writes `metrics.jsonl`, with one object for each logged step, validation and task score."""
-
-    def on_start(self, trainer: "Trainer") -> None:
-        """Remove the entries after the step that the run starts from."""
-        self.path = trainer.folder.path / "metrics.jsonl"
-        _keep_lines(self.path, lambda line: json.loads(line)["step"] <= _last_kept(trainer))
-
-    def on_log(self, trainer: "Trainer", metrics: Metrics) -> None:
-        """Append the metrics as one line."""
-        append_line(self.path, orjson.dumps(dict(metrics), option=orjson.OPT_SERIALIZE_NUMPY).decode())  # NaN is null
-
-    on_validation = on_tasks = on_log
-
-
-class LossLog(Callback):
-    """Writes `loss.tsv`, with one row for each logged step."""
-
-    def on_start(self, trainer: "Trainer") -> None:
-        """Remove the rows after the step that the run starts from."""
-        self.path = trainer.folder.path / "loss.tsv"
-        _keep_lines(self.path, lambda line: line.startswith("time") or int(line.split("\t")[1]) <= _last_kept(trainer))
-        if not whole_lines(self.path):
-            append_line(self.path, "time\tstep\tloss\tvalidation_loss")
-
-    def on_log(self, trainer: "Trainer", metrics: Metrics) -> None:
-        """Append a row with the training loss."""
-        append_line(self.path, f"{timestamp()}\t{metrics.step}\t{metrics.loss:.6f}\t")
-
-    def on_validation(self, trainer: "Trainer", metrics: Metrics) -> None:
-        """Fill in the validation loss of this step's row."""
-        lines = whole_lines(self.path)
-        if lines[-1].split("\t")[1] != str(metrics.step):
-            lines.append(f"{timestamp()}\t{metrics.step}\t\t")
-        lines[-1] = lines[-1].rpartition("\t")[0] + f"\t{metrics['validation/loss']:.6f}\n"
-        write_atomically(self.path, "".join(lines))
-
-
-class TensorBoard(Callback):
-    """Writes the metrics, the samples and the settings for TensorBoard."""
-
-    def on_start(self, trainer: "Trainer") -> None:
-        """Open the writer, and hide the events after the step that the run starts from."""
-        self.prompts: dict[str, int] = {}  # the number of each
-        # Also on a fresh run, since the server ignores the first such marker.
-        self.writer = SummaryWriter(str(trainer.tensorboard_dir), purge_step=_last_kept(trainer) + 1)
-        self.writer.add_text("settings", as_code(trainer.config.model_dump_json(indent=2)), trainer.step + 1)
-
-    def on_log(self, trainer: "Trainer", metrics: Metrics) -> None:
-        """Write each metric as a scalar."""
-        overview = trainer.method.overview
-        sampled = [stage for stage in trainer.plan.length.stages if stage.softmax_sample]
-        if sampled and "train/loss" in overview:
-            overview = overview | {"train/loss": overview["train/loss"] + " (an estimate while the softmax is sampled)"}
-        for tag in metrics.keys() - {"step", "total_steps", "speed/compile_seconds"}:
-            if tag.startswith(("validation/", "tasks/")) and tag.endswith(CONSTANTS):
-                continue
-            self.writer.add_scalar(tag, metrics[tag], metrics.step)
-            if tag in overview:
-                self.writer.add_scalar(overview[tag], metrics[tag], metrics.step)
-        self.writer.flush()
-
-    on_validation = on_tasks = on_log
-
-    def on_sample(self, trainer: "Trainer", prompt: str, text: str) -> None:
-        """Write the sample as text."""
-        number = self.prompts.setdefault(prompt, len(self.prompts) + 1)
-        self.writer.add_text(f"samples/{number}", as_code(_wrapped(prompt + text)), trainer.step)
-        self.writer.flush()
-
-    def on_end(self, trainer: "Trainer") -> None:
-        """Close the writer."""
-        self.writer.close()
-
-
-def _wrapped(text: str) -> str:
-    """Break long lines, since a code block does not wrap."""
-    options: dict[str, Any] = {"expand_tabs": False, "replace_whitespace": False, "drop_whitespace": False}
-    return "\n".join(textwrap.fill(line, SAMPLE_COLUMNS, **options) for line in text.split("\n"))
 
 
 def as_code(text: str) -> str:

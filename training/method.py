@@ -4,15 +4,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from checkpoint import is_sharded
 from config import GenerationConfig
-from data import Batch, BatchStream, Cursor, stream_metrics
+from data import Batch, BatchStream, Cursor
 from launch import Plan, World
 from launch.data import open_batches
 from model import LanguageModel, Objective
 from model.interface import evaluating
 from model.sampling import continue_prompts
 from training.metrics import Metrics
-from training.sharding import root_gathered
 from training.step import TrainStep
 from training.validation import validate
 
@@ -51,16 +51,19 @@ class Method:
         """Count the tokens read between two sets of cursors."""
         return sum(new.tokens - old.tokens for old, new in zip(before, after, strict=True))
 
-    def data_metrics(self, cursors: Sequence[Cursor]) -> dict[str, float]:
-        """Return the `data/` metrics at this place in the data."""
-        return stream_metrics(self.plan.splits.train, cursors)
-
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Inside, the model can be called directly, without dropout or gradients, even if it is sharded."""
         objective = self.train_step.objective
-        with root_gathered(objective), evaluating(objective, self.plan.precision.for_scoring):
-            yield
+        sharded: list[Any] = [module for module in objective.modules() if is_sharded(module)]
+        if sharded:
+            sharded[0].unshard()  # the root, which only its own `forward` would gather
+        try:
+            with evaluating(objective, self.plan.precision.for_scoring):
+                yield
+        finally:
+            for module in sharded:
+                module.reshard()
 
     def validate(self) -> dict[str, float]:
         """Return the `validation/` metrics."""
@@ -68,7 +71,7 @@ class Method:
         objective = self.train_step.objective
         shape = (self.train_step.micro_batch_size, plan.config.model.seq_len)
         precision = plan.precision.for_scoring
-        with root_gathered(objective):
+        with self.evaluating():
             return validate(objective, plan.splits.validation, plan.tokenizer, shape, precision, self.world)
 
     def samples(self) -> list[tuple[str, str]]:

@@ -50,10 +50,7 @@ OPTIMIZERS: dict[str, Callable[[nn.Module, OptimizerConfig], Optimizer]] = {
 def check_optimizer_name(config: Config) -> None:
     """Refuse an `optimizer.name` that the table lacks."""
     if config.optimizer.name not in OPTIMIZERS:
-        raise UserError(
-            f"optimizer.name is {config.optimizer.name!r}, but the optimizers are {', '.join(OPTIMIZERS)}. "
-            "To add one, see OPTIMIZERS in training/optimizer.py."
-        )
+        raise UserError(f"optimizer.name is {config.optimizer.name!r}, but the optimizers are {', '.join(OPTIMIZERS)}.")
 
 
 def make_optimizers(model: nn.Module, given: OptimizerArgument, config: Config, lr_is_given: bool) -> list[Any]:
@@ -72,6 +69,14 @@ def make_optimizers(model: nn.Module, given: OptimizerArgument, config: Config, 
     else:
         optimizer = given(list(trainable.values()))
 
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    for group in optimizer.param_groups:
+        group["params"] = [parameter for parameter in group["params"] if parameter not in by_rows]
+        group["param_names"] = [names.get(parameter, "") for parameter in group["params"]]
+    left_out = set(trainable).difference(*(group["param_names"] for group in optimizer.param_groups))
+    if given is None and left_out:
+        raise UserError(f"The optimizer {config.optimizer.name} has no group for {min(left_out)}.")
+
     optimizers = [optimizer]
     table: Any
     for table in model.modules():
@@ -79,15 +84,6 @@ def make_optimizers(model: nn.Module, given: OptimizerArgument, config: Config, 
             from model.speedrun.tables import RowAdam  # the standard model has no such table
 
             optimizers.append(RowAdam(table, **_rates("embedding", config.optimizer)))
-
-    names = {parameter: name for name, parameter in model.named_parameters()}
-    for group in optimizer.param_groups:
-        group["params"] = [parameter for parameter in group["params"] if parameter not in by_rows]
-        group["param_names"] = [names.get(parameter, "") for parameter in group["params"]]
-        for name in group["param_names"]:
-            trainable.pop(name, None)
-    if given is None and trainable:
-        raise UserError(f"The optimizer {config.optimizer.name} has no group for {min(trainable)}.")
     for each in optimizers:
         for group in each.param_groups:  # the schedules' peaks
             group.setdefault("initial_lr", group["lr"])

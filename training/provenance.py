@@ -6,6 +6,7 @@ import os
 import platform
 import subprocess
 import sys
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -51,7 +52,8 @@ def git_state(root: Path) -> dict[str, Any]:
     """Return what it takes to restore this code: the commit, the diff, and the text of each untracked source file."""
     if (root / ORIGIN_FILE).exists():
         return json.loads((root / ORIGIN_FILE).read_bytes())
-    commit, diff = git(root, "rev-parse", "HEAD"), git(root, "diff", "--no-ext-diff", "HEAD")
+    commit = git(root, "rev-parse", "HEAD")
+    diff = git(root, "diff", "--no-ext-diff", "HEAD")
     untracked = [name for name in git_files(root, "--others") if name.endswith(SOURCE_SUFFIXES)]
     untracked = [name for name in untracked if "site-packages/" not in name]  # a virtual environment is not the user's
     return {
@@ -61,25 +63,14 @@ def git_state(root: Path) -> dict[str, Any]:
     }
 
 
-def _version_of(library: str) -> str | None:
-    try:
-        return metadata.version(library)
-    except metadata.PackageNotFoundError:
-        return None
-
-
 def record_start(folder: Path, plan: Plan, step: int) -> None:
     """Add a line to `provenance.jsonl`, and then write the settings and the tokenizer."""
     versions = {"python": platform.python_version(), "torch": torch.__version__}  # its metadata may omit the build
-    record = {
-        "time": timestamp(),
-        "step": step,
-        "command": sys.argv,
-        "code": code_hash(),
-        **git_state(ROOT),
-        "versions": versions | {name: _version_of(name) for name in LIBRARIES},
-    }
-    append_line(folder / "provenance.jsonl", json.dumps(record))
+    for name in LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    record = {"time": timestamp(), "step": step, "command": sys.argv, "code": code_hash(), "versions": versions}
+    append_line(folder / "provenance.jsonl", json.dumps(record | git_state(ROOT)))
     for name, content in plan.description.files().items():
         write_atomically(folder / name, content)
     users_file = plan.config.tokenizer.file

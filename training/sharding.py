@@ -1,7 +1,7 @@
 """How ranks share a model: whole copies under DDP, or shards under FSDP2."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -40,26 +40,11 @@ def distribute(objective: Objective, strategy: str, precision: Precision, world:
     return objective
 
 
-@contextmanager
-def gradient_sync(module: Any, enabled: bool) -> Iterator[None]:
-    """Unless `enabled`, let a backward pass add only to this rank's own gradients."""
+def gradient_sync(module: Any, enabled: bool) -> AbstractContextManager[None]:
+    """Unless `enabled`, a backward pass inside adds only to this rank's own gradients."""
     if is_sharded(module):
         module.set_requires_gradient_sync(enabled)
-    with module.no_sync() if isinstance(module, DistributedDataParallel) and not enabled else nullcontext():
-        yield
-
-
-@contextmanager
-def root_gathered(objective: nn.Module) -> Iterator[None]:
-    """Let a sharded model be called directly, as generation does. All ranks must make the same calls."""
-    sharded: list[Any] = [module for module in objective.modules() if is_sharded(module)]
-    if sharded:
-        sharded[0].unshard()
-    try:
-        yield
-    finally:
-        for module in sharded:
-            module.reshard()
+    return module.no_sync() if isinstance(module, DistributedDataParallel) and not enabled else nullcontext()
 
 
 def local_values(gradient: Tensor) -> Tensor:

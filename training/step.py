@@ -6,18 +6,19 @@ import math
 import time
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from checkpoint import Stage, is_sharded
+from config import RunError
 from data import Batch
 from launch import Plan, World
 from launch.memory import HEADROOM, best_size_up_to, keep_freed_memory, total_memory
 from model import IGNORED, has_bf16_units
 from model.precision import attention_for, to_device
 from model.sampled_softmax import SoftmaxSample, draw_sample
-from training.batching import cut_rows, deal_out, with_noise
 from training.compiling import Compiler
 from training.muon import MuonAdamW
 from training.optimizer import OptimizerArgument, WeightAverage, make_optimizers
@@ -48,7 +49,7 @@ class TrainStep:
         if isinstance(self.optimizer, MuonAdamW):
             in_bf16 = plan.precision.name == "bf16" if device.type == "cpu" else has_bf16_units(device)
             self.optimizer.iteration_dtype = torch.bfloat16 if in_bf16 else torch.float32
-        self.initial_groups = [dict(group) for group in self.optimizer.param_groups]
+        self.initial_groups = [dict(group) for group in self.optimizer.param_groups]  # to see what it adds
         self.average = WeightAverage(model, self.config.training.average_share)
         self.scaler = torch.amp.GradScaler(device.type, enabled=plan.precision.name == "fp16")
         # GradScaler unscales only through optimizers, so dummy ones hold the sharded and the whole parameters.
@@ -119,15 +120,13 @@ class TrainStep:
             metrics["train/loss_scale"] = self.scaler.scale(self._one)
         return metrics
 
-    def failure(self) -> str | None:
-        """Return an error message if fp16's loss scale has collapsed. This waits for the device."""
-        if not (self.scaler.is_enabled() and self.scaler.get_scale() == LEAST_LOSS_SCALE):
-            return None
-        setting = "runtime.cpu_precision" if self.precision.device.type == "cpu" else "runtime.precision"
-        return (
-            "Overflows have taken fp16's loss scale down to 1, where small gradients round to 0. "
-            f"Set {setting} to bf16, or to fp32 on a card without bf16, and the run goes on from its checkpoint."
-        )
+    def check_loss_scale(self) -> None:
+        """Stop the run if fp16's loss scale has collapsed. This waits for the device."""
+        if self.scaler.is_enabled() and self.scaler.get_scale() == LEAST_LOSS_SCALE:
+            raise RunError(
+                "Overflows have taken fp16's loss scale down to 1, where small gradients round to 0. "
+                "Resume with bf16 or fp32 as the runtime.precision, or on a CPU the runtime.cpu_precision."
+            )
 
     def warm_up(self) -> float:
         """Compile each stage's shape, and on CUDA find the micro-batch that fits. Return the seconds of compiling."""
@@ -152,12 +151,8 @@ class TrainStep:
     def search_micro_batch_size(self) -> None:
         """Lower `micro_batch_size` until a whole step fits on every rank."""
         sequences = math.ceil(self.config.batch_sequences / self.world.size)
-        device = self.precision.device
-        reserve: Tensor | None
         while True:
             try:
-                held_back = int(HEADROOM * total_memory(device)) if self.micro_batch_size > 1 else 0
-                reserve = torch.empty(held_back, dtype=torch.uint8, device=device)
                 self.compiler.compile(lambda: self._rehearse(with_update=True))
                 break
             except torch.OutOfMemoryError:
@@ -165,7 +160,6 @@ class TrainStep:
                     raise
                 self.micro_batch_size = best_size_up_to(self.micro_batch_size * 3 // 4, sequences)
             finally:
-                reserve = None  # noqa: F841
                 gc.collect()  # a failed attempt's activations
                 torch.cuda.empty_cache()  # NCCL allocates outside torch's cache
         smallest = self.world.all_reduce_min(self.micro_batch_size)
@@ -198,6 +192,9 @@ class TrainStep:
 
     def _rehearse(self, with_update: bool = False) -> None:
         """Run a micro-batch of each stage, and undo its effects."""
+        device = self.precision.device
+        held_back = int(HEADROOM * total_memory(device)) if with_update and self.micro_batch_size > 1 else 0
+        reserve = torch.empty(held_back, dtype=torch.uint8, device=device)
         # Most optimizers need a real step to allocate their state. If it exists, the step is cancelled.
         is_real = with_update and not self.optimizer.state
         optimizer_state = copy.deepcopy(self.optimizer.state_dict()) if is_real else None
@@ -214,6 +211,7 @@ class TrainStep:
                         self._step(optimizer, overflow=self._one)
                     self._accumulate(self.objective, micro_batches[0], scale, sample)
         finally:
+            del reserve
             self.model.zero_grad()
             for tensor, original in zip([*self.model.buffers(), *self.model.parameters()], originals, strict=False):
                 tensor.detach().copy_(original)
@@ -241,7 +239,15 @@ class TrainStep:
         if stage.softmax_sample:
             sample = draw_sample(batch.targets, self.plan.description.vocab_size, stage.softmax_sample, seed, step)
             sample = SoftmaxSample(*(to_device(each, self.precision.device) for each in sample))
-        return deal_out(batch, self.micro_batch_size * cuts, self.world), sample
+
+        # The micro-batches are padded to the same shape and number on every rank.
+        rows = len(batch.tokens)
+        count = math.ceil(rows / self.world.size / (self.micro_batch_size * cuts))
+        size = math.ceil(rows / self.world.size / count)
+        start = rows * self.world.rank // self.world.size
+        end = rows * (self.world.rank + 1) // self.world.size
+        firsts = range(start, start + count * size, size)
+        return [batch.rows(first, max(0, min(size, end - first)), size) for first in firsts], sample
 
     def _accumulate(self, module: nn.Module, batch: Batch, scale: Tensor, sample: SoftmaxSample | None) -> None:
         batch = batch.to(self.precision.device)
@@ -261,3 +267,20 @@ class TrainStep:
             optimizer.step()
         elif not overflow.item():
             optimizer.step()
+
+
+def with_noise(batch: Batch, fraction: float, vocab_size: int, seed: int, step: int) -> Batch:
+    """Replace this fraction of the inputs by random tokens, against memorisation."""
+    if not fraction:
+        return batch
+    random = np.random.RandomState([*divmod(seed, 2**32), step])  # numpy promises never to change its numbers
+    is_replaced = torch.from_numpy(random.random_sample(batch.tokens.shape) < fraction)
+    replacements = torch.from_numpy(random.randint(vocab_size, size=int(is_replaced.sum()), dtype=np.int64))
+    return Batch(batch.tokens.masked_scatter(is_replaced, replacements), batch.targets, batch.positions)
+
+
+def cut_rows(batch: Batch, cuts: int) -> Batch:
+    """Cut each row into `cuts` shorter ones."""
+    length = batch.tokens.size(1) // cuts
+    positions = None if batch.positions is None else batch.positions.reshape(-1, length).minimum(torch.arange(length))
+    return Batch(batch.tokens.reshape(-1, length), batch.targets.reshape(-1, length), positions)

@@ -2,12 +2,9 @@
 
 import atexit
 import math
-import shlex
 import weakref
 from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,9 +12,8 @@ import torch
 from checkpoint import RunFolder
 from config import Config, RunError, given_settings, parse_config
 from config.signals import StopSignals
-from data import BatchStream
+from data import BatchStream, stream_metrics
 from launch import addons
-from launch.memory import SMALLER_MODEL, explaining_out_of_memory
 from launch.world import join_world
 from model import LanguageModel
 from model.variants import ModelArgument
@@ -27,7 +23,7 @@ from training.logs import built_in_callbacks
 from training.method import Method
 from training.metrics import Metrics, Progress, Stopwatch
 from training.optimizer import OptimizerArgument
-from training.saving import Saver
+from training.saving import Saver, restore
 from training.step import TrainStep
 
 
@@ -36,7 +32,7 @@ class Trainer:
 
     `model` is a module from tokens to logits, or a function of the model settings and the vocabulary size.
     `optimizer` is an optimizer, or a function of the parameters. `documents` take the place of `data.train`.
-    `reward` is for learning from rewards. It is a function of a task row and a reply without its reasoning.
+    `reward` is a function of a task row and a reply without its reasoning.
     """
 
     def __init__(
@@ -55,33 +51,27 @@ class Trainer:
         config = parse_config(settings, "settings")  # it may have been edited
         self.world = world = join_world(config.runtime)
         self.folder = RunFolder(config.run_dir)
-        self.tensorboard_dir = Path(config.logging.tensorboard_dir or self.folder.path / "tensorboard")
-        self.tensorboard_command = shlex.join(["tensorboard", "--logdir", str(self.tensorboard_dir)])
-        self.stop_at = stop_at
+        self.stop_at = math.inf if stop_at is None else stop_at
         self.latest: dict[str, Any] = {}  # the last value of each metric
-        self.signals = StopSignals()
         self.weights_are_sound = True
-        self._stop_requested = False
-        self._interrupted = False
 
-        lock = self.folder.starting(config.tokenizer.file)
-        with lifecycle.holding(lock, world), explaining_out_of_memory(SMALLER_MODEL):
+        with lifecycle.holding(self.folder.starting(config.tokenizer.file), world):
             self.plan = plan = lifecycle.plan_run(config, world, model, optimizer, documents)
             self.config = plan.config
             self.tokenizer = plan.tokenizer
-            self.precision = plan.precision
             self.flops_per_token = round(plan.flops_per_token())
-            self.model, probe, self.self_check = lifecycle.build_run_model(plan, model, world)
+            self.model, self.probe, self.self_check = lifecycle.build_run_model(plan, model, world)
             method_class = addons.method_class(plan.config) or Method
             self.train_step = TrainStep(plan, world, self.model, optimizer, method_class.objective_class)
             self.optimizer = self.train_step.optimizer
             self.method = method_class(plan, world, self.train_step, reward)
+            self.evaluating = self.method.evaluating  # the context in which a callback can call the model
             self.callbacks = Callbacks([*callbacks, *built_in_callbacks(plan, world.is_main)])
-            self.saver = Saver(self.folder, plan, self.train_step, probe)
+            self.saver = Saver(self.folder, self.train_step)
             self.stopwatch = Stopwatch(plan, world.size)
             self.progress = Progress(plan.cursors)
             if plan.start.checkpoint:
-                lifecycle.restore(self, plan.start.checkpoint)
+                restore(self, plan.start.checkpoint)
 
     def fit(self) -> dict[str, Any]:
         """Run to the end, and return the last value of each metric."""
@@ -92,50 +82,47 @@ class Trainer:
     def steps(self) -> Generator[Metrics, None, None]:
         """Run, and yield each step's metrics. Any exit saves first, unless the weights are corrupt."""
         loop = self._loop()
-        # A loop that is still open when the program ends would be closed after Python has unloaded what saving needs.
+        # Python would close an open loop only after it has unloaded what saving needs.
         atexit.register(_close, weakref.ref(loop))
         return loop
 
     def _loop(self) -> Generator[Metrics, None, None]:
         training = self.config.training
+        signals = StopSignals()
         self._stop_requested = False
-        self._interrupted = False
-        with lifecycle.running(self) as batches:
-            if self.plan.start.base and self.step == 0:
-                self._score_initial_model()
-            self._agree_with_other_ranks()
+        with lifecycle.running(self, signals) as batches:
+            if self.plan.start.base and self.step == 0:  # the model that a fine-tune has to beat
+                self._score_tasks()
+                self.validate()
             self.stopwatch.start(self.progress)
-            while not self.should_stop():
+            while self._ranks_go_on(signals):
+                # After a skipped step a checkpoint waits, so that a diverging run does not push out its good ones.
+                if self.saver.reasons and not self.train_step.skipped_in_a_row:
+                    self.save(wait=False)
                 metrics = self._take_step(batches)
                 self.callbacks.notify("on_step", self, metrics)
-                self.latest |= metrics.entries
+                self.latest |= metrics.data
                 if self.should_log(self.step):
                     self.callbacks.notify("on_log", self, metrics)
                     self._check_divergence()
                 if not self.finished and _is_due(self.step, training.tasks_every or training.validate_every):
-                    self.score_tasks()
+                    self._score_tasks()
                 if not self.finished and _is_due(self.step, training.validate_every):
                     self.validate()
-                self._agree_with_other_ranks()
-                # After a skipped step a checkpoint waits, so that a diverging run does not push out its good ones.
-                if self.saver.reasons and not self.finished and not self.train_step.skipped_in_a_row:
-                    self.save(wait=False)
-                self._announce_checkpoints()
+                self.saver.collect(self, wait=False)
                 yield metrics
-                self._agree_with_other_ranks()  # `on_save` or the caller may have stopped this rank alone
 
             self._check_divergence()
-            self.save(wait=True)  # before the last evaluation, so that a failure there cannot lose it
+            self.save()  # before the last evaluation, so that a failure there cannot lose it
             if (self.finished or self._stop_requested) and self.progress.validation_loss is None:
-                self.score_tasks()
+                self._score_tasks()
                 self.validate()
 
     def _take_step(self, batches: BatchStream) -> Metrics:
-        with self.stopwatch.waiting_for_data():
-            batch, cursors = next(batches)
+        batch, cursors = self.stopwatch.wait_for(batches)
         before = self.progress
         step = self.step + 1
-        # Seeded by the step, so that dropout needs no saved state, on any number of ranks.
+        # Seeded by the step, so that dropout needs no saved state.
         torch.manual_seed(hash((self.config.seed, step, self.world.rank)) % 2**63)
         losses = self.method.forward_backward(batch, step)
 
@@ -153,43 +140,33 @@ class Trainer:
         self.advance(train_seconds=speed["speed/train_seconds"])
         self.saver.note_step(before, self.progress)
         counts = {"step": step, "total_steps": self.total_steps, "train/tokens": tokens}
-        return Metrics(counts | losses | update | speed | self.method.data_metrics(cursors))
+        return Metrics(counts | losses | update | speed | stream_metrics(self.plan.splits.train, cursors))
 
-    def _agree_with_other_ranks(self) -> None:
+    def _ranks_go_on(self, signals: StopSignals) -> bool:
         """Signals, clocks and callbacks differ between ranks, but all ranks must save and stop together."""
-        self._stop_requested, self._interrupted, overdue, failed = self.world.any(
-            self._stop_requested, bool(self.signals.heard), self.saver.is_overdue(), self.callbacks.failed
+        self._stop_requested, interrupted, overdue, failed = self.world.any(
+            self._stop_requested, bool(signals.heard), self.saver.is_overdue(), self.callbacks.error is not None
         )
         if overdue:
             self.saver.reasons.add("interval")
         if failed:
-            self.callbacks.raise_error()
-            raise RunError("A callback or a log failed on another rank, whose message names the cause.")
+            raise self.callbacks.error or RunError("A callback or a log failed on another rank, which names the cause.")
+        return not (self.finished or self.step >= self.stop_at or self._stop_requested or interrupted)
 
     def _check_divergence(self) -> None:
         in_a_row = int(self.train_step.skipped_in_a_row)
         never_learned = self.finished and self.step > 1 and in_a_row == self.step
         if in_a_row >= self.config.training.max_skipped_steps or never_learned:
             self.weights_are_sound = False
-            remedy = self.saver.remedy_for_divergence()
             raise RunError(
-                f"The gradient was not finite in {in_a_row} steps in a row, up to step {self.step}. {remedy}"
+                f"The gradient was not finite in {in_a_row} steps in a row, up to step {self.step}. Lower "
+                "optimizer.lr or replace fp16 by bf16, in a new run or in a branch (training.resume_from)."
             )
-        failure = self.train_step.failure()
-        if failure:
-            raise RunError(failure)
+        self.train_step.check_loss_scale()
 
-    def _score_initial_model(self) -> None:
-        """Score the model that a fine-tune has to beat."""
-        self.score_tasks()
-        values = self.method.validate()
-        self.advance(initial_validation_loss=values["validation/loss"])
-        self.callbacks.notify("on_validation", self, Metrics({"step": 0, **values}))
-
-    def _announce_checkpoints(self) -> None:
-        for path in self.saver.take_written():
-            if self.world.is_main:
-                self.callbacks.notify("on_save", self, path)
+    def _score_tasks(self) -> None:
+        with self.stopwatch.paused():
+            self.callbacks.notify("on_evaluate", self)
 
     @property
     def step(self) -> int:
@@ -210,13 +187,8 @@ class Trainer:
         """Whether the run has reached its full length."""
         return self.progress.fraction >= 1
 
-    def should_stop(self) -> bool:
-        """Say whether the loop ends here, because the run is finished or has been asked to stop."""
-        reached_stop_at = self.stop_at is not None and self.step >= self.stop_at
-        return self.finished or reached_stop_at or self._stop_requested or self._interrupted
-
     def should_log(self, step: int) -> bool:
-        """Say whether this step's metrics are read from the device and written to the logs."""
+        """Say whether this step's metrics are read from the device and logged."""
         training = self.config.training
         is_last = self.finished if self.plan.length.epochs else step == self.plan.length.steps
         return step == 1 or is_last or _is_due(step, training.log_every) or _is_due(step, training.validate_every)
@@ -230,10 +202,6 @@ class Trainer:
         """End the run after this step, with a checkpoint and a validation."""
         self._stop_requested = True
 
-    def evaluating(self) -> AbstractContextManager[None]:
-        """Inside, `model` can be called directly, without dropout or gradients. All ranks must make the same calls."""
-        return self.method.evaluating()
-
     def validate(self) -> None:
         """Score the validation data, and continue the sample prompts."""
         with self.stopwatch.paused():
@@ -243,21 +211,18 @@ class Trainer:
             loss = values["validation/loss"]
             best = self.progress.best_validation_loss
             self.advance(validation_loss=loss if math.isfinite(loss) else math.inf)
-            if loss < (math.inf if best is None else best):
+            if self.step == 0:
+                self.advance(initial_validation_loss=loss)
+            elif loss < (math.inf if best is None else best):
                 self.advance(best_validation_loss=loss)
                 self.saver.reasons.add("best")
             self.latest |= values
             self.callbacks.notify("on_validation", self, Metrics({"step": self.step, **values}))
-            if math.isfinite(loss):
+            if self.finished and not math.isfinite(loss):
+                raise RunError("The run ended with a validation loss that is not finite. Lower optimizer.lr.")
+            if self.step > 0 and math.isfinite(loss):
                 for prompt, text in self.method.samples():
                     self.callbacks.notify("on_sample", self, prompt, text)
-            elif self.finished:
-                raise RunError("The run ended with a validation loss that is not finite. Lower optimizer.lr.")
-
-    def score_tasks(self) -> None:
-        """Call each callback's `on_evaluate`, which scores tasks."""
-        with self.stopwatch.paused():
-            self.callbacks.notify("on_evaluate", self)
 
     def log_tasks(self, values: dict[str, float]) -> None:
         """Log the scores of tasks, whose names start with `tasks/`."""
@@ -267,10 +232,7 @@ class Trainer:
     def save(self, wait: bool = True) -> None:
         """Write a checkpoint of this step. Without `wait`, it is written in the background."""
         with self.stopwatch.paused():
-            self.saver.wait()
-            self._announce_checkpoints()  # before the next write can prune them
-            self.saver.save(self.progress, self.callbacks.state_dict(), wait)
-        self._announce_checkpoints()
+            self.saver.save(self, wait)
 
 
 def _close(reference: Callable[[], Any]) -> None:

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import torch
-from torch import nn
 
 from data import Corpus, OrderedBatches
 from launch.world import World
@@ -17,7 +16,7 @@ MOST_LOST_TEXT = 0.001  # if a tokenizer drops more of the text, bits per byte w
 
 
 def validate(
-    objective: nn.Module,
+    objective: torch.nn.Module,
     corpora: Sequence[Corpus],
     tokenizer: Tokenizer,
     shape: tuple[int, int],
@@ -29,33 +28,27 @@ def validate(
 
     `shape` is the (batch_size, seq_len) that one rank reads at a time. `limit` is the most documents of a corpus.
     """
-    batch_size, seq_len = shape
+    special_ids = torch.tensor(list(tokenizer.special_ids.values()))
     totals: Counter[str] = Counter()
     by_corpus: dict[str, float] = {}
     for corpus in corpora:
-        batches = OrderedBatches(corpus, tokenizer, (batch_size * world.size, seq_len), limit)
+        batches = OrderedBatches(corpus, tokenizer, (shape[0] * world.size, shape[1]), limit)
+        mine = torch.zeros(3, dtype=torch.float64)
         with evaluating(objective, precision):
-            sums = _sum_losses(objective, batches, precision.device, world)
+            for whole in batches:  # each rank takes a part of each, since FSDP needs all to call the model
+                rows = math.ceil(len(whole.tokens) / world.size)
+                batch = whole.rows(world.rank * rows, rows, rows)
+                on_device = batch.to(precision.device)
+                losses = objective(on_device.tokens, on_device.targets, on_device.positions).cpu().double()
+                text_losses = losses[~torch.isin(batch.targets, special_ids)]
+                mine += torch.stack((losses.sum(), text_losses.sum(), (batch.targets != IGNORED).sum()))
+        nats, text_nats, tokens = world.all_reduce_sum(mine).tolist()
+        sums = {"nats": nats, "text_nats": text_nats, "lost_bytes": batches.lost}
+        sums |= {"tokens": round(tokens), "bytes": batches.bytes, "documents": batches.documents}
         totals.update(sums)
         if corpus.name:
             by_corpus |= _metrics(sums, f"validation/{corpus.name}")
     return _metrics(totals, "validation") | by_corpus if corpora else {}
-
-
-def _sum_losses(objective: nn.Module, batches: OrderedBatches, device: torch.device, world: World) -> dict[str, float]:
-    """Each rank takes a part of every batch, so all call the model equally often, as FSDP needs."""
-    special_ids = torch.tensor(list(batches.tokenizer.special_ids.values()))
-    sums = torch.zeros(3, dtype=torch.float64)
-    for whole in batches:
-        rows = math.ceil(len(whole.tokens) / world.size)
-        batch = whole.rows(world.rank * rows, rows, rows)
-        on_device = batch.to(device)
-        losses = objective(on_device.tokens, on_device.targets, on_device.positions).cpu().double()  # (rows, time)
-        text_losses = losses[~torch.isin(batch.targets, special_ids)]
-        sums += torch.stack((losses.sum(), text_losses.sum(), (batch.targets != IGNORED).sum()))
-    nats, text_nats, tokens = world.all_reduce_sum(sums).tolist()
-    counts = {"tokens": round(tokens), "bytes": batches.bytes, "documents": batches.documents}
-    return {"nats": nats, "text_nats": text_nats, "lost_bytes": batches.lost, **counts}
 
 
 def _metrics(sums: Mapping[str, float], prefix: str) -> dict[str, float]:

@@ -16,8 +16,8 @@ from interop import load_model
 from launch import World, make_plan
 from launch.speed import Card
 from training import Trainer, train_model
-from training.batching import with_noise
 from training.sharding import local_values
+from training.step import with_noise
 
 RECIPE = {"training__input_noise": 0.1, "training__average_share": 0.5, "optimizer__table_decay_multiple": 0.3}
 

@@ -11,7 +11,7 @@ from torch._dynamo.utils import counters
 from config import RunError
 from data import Batch
 from training import Trainer, train_model
-from training.batching import cut_rows
+from training.step import cut_rows
 
 FP16 = {"runtime__cpu_precision": "fp16", "model__n_layers": 1, "training__batch_size": 1}
 

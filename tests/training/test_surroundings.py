@@ -155,14 +155,14 @@ def test_a_run_whose_checkpoints_are_gone_is_refused_but_one_that_had_none_start
     assert len(series(config)) == 4
 
 
-def test_advice_is_true(configure):
+def test_a_divergence_and_a_lack_of_memory_name_their_remedies(configure):
     trainer = Trainer(configure(training__max_skipped_steps=2))
     trainer.model.norm.weight.data.fill_(float("nan"))
-    with pytest.raises(RunError, match="no checkpoint yet"):
+    with pytest.raises(RunError, match="2 steps in a row.*optimizer.lr.*bf16"):
         trainer.fit()
     trainer = Trainer(configure("memory", training__micro_batch_size=1, runtime__activation_checkpointing=True))
     trainer.model.norm.register_forward_hook(lambda *_: bytearray(2**60))
-    with pytest.raises(RunError, match="Even one sequence"):
+    with pytest.raises(RunError, match="Out of memory.*model.d_model"):
         trainer.fit()
 
 
@@ -204,7 +204,7 @@ for metrics in trainer.steps():
 def test_a_checkpoint_is_still_there_when_it_is_announced(configure):
     class Upload(Callback):
         def on_save(self, trainer, path):
-            trainer.saver.wait()  # as a slow upload would let the next write finish
+            trainer.saver.collect(trainer)  # as a slow upload would let the next write finish
             found.append(path.exists())
 
     found = []
