@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -88,13 +88,19 @@ def recover_held_out(corpus: Corpus, stored: dict[str, Any], keys: Keys) -> dict
     if by_own_rule is not None:
         found = [HeldOut(document, 0) for document in by_own_rule]
     elif "held_out" in stored:  # format 3 stored their hashes, so a larger sample than its own does no harm
-        by_hash = {_hash(corpus, each)[:16]: each for each in _sample(corpus, 8 * cap, False)[0]}
-        found = [HeldOut(by_hash[name], cut) for name, cut in (stored["held_out"] or {}).items() if name in by_hash]
+        found = list(find_in_format_3(corpus, _sample(corpus, 8 * cap, False)[0], stored["held_out"] or {}).values())
     else:
         sample, is_exact = _sample(corpus, cap, is_format_1="version" not in stored)
         is_exact &= "version" in stored or not corpus.format.columns  # format 1 knew fewer fields of a chat
         found = list(_choose(corpus, sample, cap)) if is_exact else []
     return {short_hash(keys.of(each.document)): each for each in found if keys.of(each.document)}
+
+
+def find_in_format_3(corpus: Corpus, documents: Iterable[Document], cuts: dict[str, int]) -> dict[str, HeldOut]:
+    """Return those of a corpus's documents whose hashes format 3 stored in `cuts`, by hash."""
+    hashed = ((_hash(corpus, document)[:16], document) for document in documents)
+    found = {digest: document for digest, document in hashed if digest in cuts}
+    return {digest: HeldOut(found[digest], cut) for digest, cut in cuts.items() if digest in found}
 
 
 def find_place(loader: ShardLoader, seed: int, epochs: float) -> tuple[int, int, int]:

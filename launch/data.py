@@ -124,8 +124,11 @@ def validation_of(checkpoint: Checkpoint, config: Config) -> list[Corpus]:
 
 
 def _find_again(corpus: Corpus, stored: Entry) -> dict[str, HeldOut]:
-    cuts = stored["held_out"] if stored.get("version") == VERSION else None
-    found = find_held_out(corpus, corpus.documents(), cuts) if cuts else {}
+    from data.migration import find_in_format_3
+
+    cuts = stored.get("held_out")
+    find = find_held_out if stored.get("version") == VERSION else find_in_format_3
+    found = find(corpus, corpus.documents(), cuts) if cuts else {}
     if not cuts or len(found) < len(cuts):
         raise UserError(f"{corpus.sources[0].name} has changed, and not all held-out documents can be found in it.")
     return found

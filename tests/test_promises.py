@@ -16,6 +16,7 @@ from checkpoint import FORMAT_VERSION, find_checkpoint
 from config import get_config
 from config.section import Section
 from data import BadRecord, Batch
+from evaluation import evaluate_model
 from examples.new_block import ParallelBlock
 from examples.new_optimizer import Signum
 from generation.conversations import Row, read_conversation
@@ -93,3 +94,12 @@ def test_a_stored_run_still_reads_rows_with_a_field_that_it_never_used():
     assert [turn.content for turn in read_conversation(Row(row, stored))] == ["Why?", "So."]
     with pytest.raises(BadRecord, match="note"):
         read_conversation(Row(row, get_config("demo").data))
+
+
+def test_a_stored_run_is_scored_on_its_held_out_text_after_its_data_has_grown(tmp_path, monkeypatch):
+    shutil.copytree(FORMATS, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path / "version-3")
+    before = evaluate_model("run")
+    with open(get_config("settings.json").data.train, "a") as file:
+        file.write('{"text": "One more document."}\n')
+    assert evaluate_model("run") == before
