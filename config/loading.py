@@ -3,6 +3,7 @@
 import copy
 import difflib
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -70,13 +71,34 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes(), object_pairs_hook=refuse_repeats)
     except RecursionError:
         raise UserError(f"{path}: {TOO_DEEP}") from None
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}, line {error.lineno}, column {error.colno}: {_json_problem(path, error)}") from None
     except ValueError as error:
-        raise UserError(f"{path} must be strict JSON in UTF-8, without comments or trailing commas: {error}") from None
+        raise UserError(f"{path} must be JSON in UTF-8: {error}.") from None
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold one JSON object.")
     return content
+
+
+def _json_problem(path: Path, error: json.JSONDecodeError) -> str:
+    """Name the cause, for the ways in which people most often write something that is not quite JSON."""
+    before = error.doc[: error.pos].rstrip()
+    after = error.doc[error.pos :]
+    if path.suffix.lower() in (".yaml", ".yml", ".toml") or (not before and re.match(r"[\w-]+\s*[:=]|---", after)):
+        return "this looks like YAML or TOML, and settings are JSON. Convert it; docs/settings.md has the keys."
+    if after.startswith(("//", "/*", "#")):
+        return "JSON has no comments. Remove this one."
+    if re.match(r",\s*[]}]", after) or (before.endswith(",") and after.startswith(("]", "}"))):
+        return "JSON allows no trailing comma. Remove the comma before the closing bracket."
+    if after.startswith(("'", "\u201c", "\u201d")):
+        return 'JSON needs straight double quotes (") around keys and strings.'
+    if after.startswith(("True", "False", "None")):
+        return "JSON spells these values true, false and null."
+    if error.msg.startswith("Invalid \\"):
+        return "a backslash in JSON must be doubled. Paths may also use forward slashes."
+    return f"broken JSON: {error.msg}."
 
 
 def _apply_override(settings: dict[str, Any], override: str) -> None:

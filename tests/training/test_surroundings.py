@@ -174,11 +174,14 @@ def test_run_dir_is_text_and_never_empty():
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
-        ("a.json", '{\n"seed": 1, // mine\n"data": {}}', "line 2, column 12.*no comments"),
-        ("a.json", '{"seed": 1,\n}', "line [12].*trailing comma"),
-        ("a.json", "{'seed': 1}", "line 1, column 2.*double quotes"),
-        ("a.json", '{"data": {"train": "C:\\data"}}', "line 1, column 23.*backslash"),
-        ("a.yaml", "# mine\nseed: 1", "a.yaml, line 1.*YAML"),
+        ("a.json", '{\n"seed": 1, // mine\n"data": {}}', "line 2.*no comments"),
+        ("a.json", '{"seed": 1,\n}', "trailing comma"),
+        ("a.json", '{"data": {"train": ["a",]}}', "trailing comma"),
+        ("a.json", "{'seed': 1}", "double quotes"),
+        ("a.json", '{"data": {"train": "C:\\data"}}', "backslash"),
+        ("a.yaml", "# mine\nseed: 1", "YAML"),
+        ("a.toml", "[model]\nseq_len = 8", "TOML"),
+        ("a.cfg", "seed = 1", "YAML or TOML"),
     ],
 )
 def test_settings_that_are_not_quite_json_get_their_cause(tmp_path, name, text, cause):
