@@ -15,7 +15,6 @@ from data.corpus import Corpus
 from data.finding import find_files
 from data.opening import read_rows
 from data.ordered import OrderedBatches
-from data.origin import missing_downloads, without_unused_origin
 from data.records import BadRecord, RecordFormat
 from data.splits import Splits, open_splits
 from data.stream import BatchStream, Cursor, stream_metrics

@@ -3,14 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
+from checkpoint import Checkpoint
 from checkpoint.stored_model import StoredModel
 from config import Config, UserError, get_config, require_list
-from data import Corpus
+from data import Corpus, Splits
+from data.held_out import HeldOut, HeldOutCorpus, find_held_out
+from data.migration import find_in_format_3
+from data.opening import Opener
+from data.splits import VERSION
 from evaluation.likelihood import BATCH_TOKENS
 from evaluation.scoring import Scorer
 from evaluation.tasks import load_tasks, questions_in
 from interop import open_model
-from launch.data import open_validation, validation_of
+from launch import addons
 from launch.world import World
 from model import Objective, choose_precision
 from model.costs import count_parameters
@@ -104,4 +109,41 @@ def _open_corpora(stored: StoredModel, config: Config, is_own: bool) -> list[Cor
     if (grpo and grpo.reward != "exact_match") or not (stored.checkpoint or config.data.validation):
         raise UserError(f"Say what to score {stored.name} on, with --data or --task.")
     config = config.model_copy(update={"grpo": grpo})
-    return validation_of(stored.checkpoint, config) if stored.checkpoint else open_validation(config)
+    return (
+        validation_of(stored.checkpoint, config)
+        if stored.checkpoint
+        else Opener(addons.record_format(config)).open_validation()
+    )
+
+
+def validation_of(checkpoint: Checkpoint, config: Config) -> list[Corpus]:
+    """Open a stored run's own validation corpora. If its training data has changed, they are looked for in it."""
+    run = checkpoint.description
+    record_format = addons.record_format(config)
+    record_format.date = run.date
+    if config.data.validation is not None:
+        return Opener(record_format, run.train[0].get("commits")).open_validation()
+    try:
+        if run.documents_from_python or run.config.data.validation is not None:
+            raise UserError("It was validated on documents from Python, or on a file of its own.")
+        splits = Splits(record_format, None, run.train)
+        if splits.known == run.train:
+            splits.hold_out()
+        elif len(splits.train) == len(run.train):
+            for corpus, entry in zip(splits.train, run.train, strict=True):
+                name = corpus.name if len(run.train) > 1 else ""
+                splits.validation.append(HeldOutCorpus(corpus, name, _find_again(corpus, entry)))
+        if not splits.validation:
+            raise UserError("It has not recorded what it held out, or had other sources.")
+    except UserError as error:
+        raise UserError(f"The run's held-out data is not at hand. {error} Give --data to score other text.") from None
+    return splits.validation
+
+
+def _find_again(corpus: Corpus, stored: dict[str, Any]) -> dict[str, HeldOut]:
+    cuts = stored.get("held_out")
+    find = find_held_out if stored.get("version") == VERSION else find_in_format_3
+    found = find(corpus, corpus.documents(), cuts) if cuts else {}
+    if not cuts or len(found) < len(cuts):
+        raise UserError(f"{corpus.sources[0].name} has changed, and not all held-out documents can be found in it.")
+    return found

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from config import Config, UserError
-from data import missing_downloads, without_unused_origin
+from data.origin import missing_downloads, without_unused_origin
 from launch import Plan, World, addons, make_plan
 from launch.execution import choose_run_precision, find_machine
 from launch.memory import HEADROOM, expected_memory

@@ -7,35 +7,27 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from checkpoint import Checkpoint, find_checkpoint
-from checkpoint.stored_model import StoredModel
+from checkpoint import Checkpoint
 from config import Config, UserError
 from data import RecordFormat
 from tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from checkpoint.stored_model import StoredModel
     from launch.plan import Plan
     from training.callbacks import Callback
     from training.method import Method
 
 
-def open_model(name: str) -> StoredModel:
-    """Open the model that `training.init_from` names, which may also be a transformers folder or on the Hub."""
-    checkpoint = find_checkpoint(name)
-    if checkpoint:
-        return open_checkpoint(checkpoint)
+def open_model(name: str, checkpoint: Checkpoint | None) -> "StoredModel":
+    """Open a checkpoint's model, which may have adapters, or else a transformers folder or a model on the Hub."""
+    if checkpoint and not (checkpoint.config.lora or "transformers.json" in checkpoint.manifest["files"]):
+        from checkpoint.stored_model import StoredModel
+
+        return StoredModel.from_checkpoint(checkpoint)
     from interop import loading
 
-    return loading.open_model(name)
-
-
-def open_checkpoint(checkpoint: Checkpoint) -> StoredModel:
-    """Open a checkpoint's model, which may have adapters or run through transformers."""
-    if checkpoint.config.lora or "transformers.json" in checkpoint.manifest["files"]:
-        from interop import loading
-
-        return loading.open_checkpoint(checkpoint)
-    return StoredModel.from_checkpoint(checkpoint)
+    return loading.open_checkpoint(checkpoint) if checkpoint else loading.open_model(name)
 
 
 def record_format(config: Config) -> RecordFormat:

@@ -7,14 +7,10 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from checkpoint import Checkpoint
 from config import Config, UserError
-from data import BatchStream, Corpus, Cursor, Splits, open_splits
-from data.held_out import HeldOut, HeldOutCorpus, find_held_out
-from data.opening import Opener
-from data.origin import download_missing
+from data import BatchStream, Cursor, Splits, open_splits
 from data.shards import Cache
-from data.splits import VERSION, Entry
+from data.splits import VERSION
 from launch import addons
 from launch.start import REMEDY, Start
 from launch.world import World
@@ -27,7 +23,9 @@ if TYPE_CHECKING:
 def open_data(config: Config, start: Start, world: World, documents: Iterable[Any] | None, write: bool) -> Splits:
     """Open the corpora. With `write`, missing files are downloaded first."""
     record_format = addons.record_format(config)
-    if write and documents is None:
+    if write and config.data.origin and documents is None:
+        from data.origin import download_missing
+
         world.on_main(lambda: download_missing(record_format), long_wait=True)
     stored = start.checkpoint.description.train if start.checkpoint else []
     if not stored and start.base and start.base.checkpoint:  # a fine-tune inherits only what was held out
@@ -92,43 +90,3 @@ def open_batches(plan: "Plan", world: World, cursors: Sequence[Cursor], step: in
         cache=Cache(folder, config.data.cache_gb * 1e9) if config.data.cache_gb else None,
         stages=map(plan.length.stage_at, count(step + 1)),
     )
-
-
-def open_validation(config: Config) -> list[Corpus]:
-    """Open `data.validation`, as one corpus for each named set."""
-    return Opener(addons.record_format(config)).open_validation()
-
-
-def validation_of(checkpoint: Checkpoint, config: Config) -> list[Corpus]:
-    """Open a stored run's own validation corpora. If its training data has changed, they are looked for in it."""
-    run = checkpoint.description
-    record_format = addons.record_format(config)
-    record_format.date = run.date
-    if config.data.validation is not None:
-        return Opener(record_format, run.train[0].get("commits")).open_validation()
-    try:
-        if run.documents_from_python or run.config.data.validation is not None:
-            raise UserError("It was validated on documents from Python, or on a file of its own.")
-        splits = Splits(record_format, None, run.train)
-        if splits.known == run.train:
-            splits.hold_out()
-        elif len(splits.train) == len(run.train):
-            for corpus, entry in zip(splits.train, run.train, strict=True):
-                name = corpus.name if len(run.train) > 1 else ""
-                splits.validation.append(HeldOutCorpus(corpus, name, _find_again(corpus, entry)))
-        if not splits.validation:
-            raise UserError("It has not recorded what it held out, or had other sources.")
-    except UserError as error:
-        raise UserError(f"The run's held-out data is not at hand. {error} Give --data to score other text.") from None
-    return splits.validation
-
-
-def _find_again(corpus: Corpus, stored: Entry) -> dict[str, HeldOut]:
-    from data.migration import find_in_format_3
-
-    cuts = stored.get("held_out")
-    find = find_held_out if stored.get("version") == VERSION else find_in_format_3
-    found = find(corpus, corpus.documents(), cuts) if cuts else {}
-    if not cuts or len(found) < len(cuts):
-        raise UserError(f"{corpus.sources[0].name} has changed, and not all held-out documents can be found in it.")
-    return found

@@ -12,7 +12,7 @@ from launch.speed import describe_seconds
 from model.costs import Costs
 
 
-def describe_plan(plan: Outline, ranks: int = 1) -> dict[str, str]:
+def describe_plan(plan: Outline) -> dict[str, str]:
     """Describe a run, with a line for each of its parts."""
     config = plan.config
     model = config.model
@@ -40,8 +40,6 @@ def describe_plan(plan: Outline, ranks: int = 1) -> dict[str, str]:
         lines["time"] = f"about {training.max_minutes:g} minutes of training"
     if tokens + config.batch_tokens > most_tokens(config, plan.epoch_tokens):
         lines["time"] = f"under {training.max_minutes:g} minutes, since more epochs would not help"
-    if ranks > 1:
-        lines["time"] += f", on {ranks} ranks"
     if training.input_noise or training.average_share:
         lines["regularised"] = f"input noise {training.input_noise}, averaging the last {training.average_share:.0%}"
     for number, stage in enumerate(plan.length.stages if len(plan.length.stages) > 1 else (), start=1):

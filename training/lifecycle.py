@@ -158,7 +158,7 @@ def _skip_batches(trainer: "Trainer") -> None:
 def _print_summary(trainer: "Trainer") -> None:
     plan = trainer.plan
     train_step = trainer.train_step
-    lines = describe_plan(plan, trainer.world.size)
+    lines = describe_plan(plan)
     total = sum(each.numel() for each in trainer.model.parameters())
     lines["parameters"] = f"{total:,} total, {sum(each.numel() for each in train_step.parameters):,} trainable"
     lines["self-check"] = trainer.self_check

@@ -46,6 +46,7 @@ class TrainStep:
 
         self.optimizers = make_optimizers(model, optimizer, self.config, plan.description.lr_is_given)
         self.optimizer, *self.row_optimizers = self.optimizers
+        self.row_moments = {f"table {index}/moments": each.moments for index, each in enumerate(self.row_optimizers)}
         if isinstance(self.optimizer, MuonAdamW):
             in_bf16 = plan.precision.name == "bf16" if device.type == "cpu" else has_bf16_units(device)
             self.optimizer.iteration_dtype = torch.bfloat16 if in_bf16 else torch.float32

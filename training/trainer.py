@@ -23,7 +23,7 @@ from training.logs import built_in_callbacks
 from training.method import Method
 from training.metrics import Metrics, Progress, Stopwatch
 from training.optimizer import OptimizerArgument
-from training.saving import Saver, restore
+from training.saving import Saver
 from training.step import TrainStep
 
 
@@ -71,6 +71,8 @@ class Trainer:
             self.stopwatch = Stopwatch(plan, world.size)
             self.progress = Progress(plan.cursors)
             if plan.start.checkpoint:
+                from training.restoring import restore
+
                 restore(self, plan.start.checkpoint)
 
     def fit(self) -> dict[str, Any]:

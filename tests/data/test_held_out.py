@@ -15,7 +15,7 @@ from fixtures import prose, write_jsonl
 from checkpoint import find_checkpoint
 from config import UserError
 from data import held_out, open_splits
-from launch.data import validation_of
+from evaluation.command import validation_of
 from training import Trainer, train_model
 
 

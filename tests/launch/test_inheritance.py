@@ -1,4 +1,4 @@
-"""What each kind of start inherits, as launch/start.py states it."""
+"""What each kind of start inherits, as launch/inheritance.py states it."""
 
 import json
 from dataclasses import replace
