@@ -39,7 +39,7 @@ class Checkpoint:
         if missing:
             raise DamagedCheckpoint(f"The checkpoint {path} is damaged: its manifest lacks {min(missing)}.")
         self.step: int = self.manifest["step"]
-        self.scored_on = str(self.manifest.get("validation"))  # equal for checkpoints whose scores compare
+        self.validation_key = str(self.manifest.get("validation"))  # equal where the validation data is
 
     def verify(self, for_training: bool = True) -> None:
         """Compare the files with their checksums. The optimizer's are needed only for training."""

@@ -120,7 +120,7 @@ class RunFolder:
     def validation_losses(self) -> dict[int, float]:
         """Return the losses by step of the checkpoints that have the same validation data as the newest."""
         checkpoints = self.checkpoints()
-        return self._losses_by_data(checkpoints)[checkpoints[-1].scored_on] if checkpoints else {}
+        return self._losses_by_data(checkpoints)[checkpoints[-1].validation_key] if checkpoints else {}
 
     def best_step(self) -> int | None:
         """Return the step that `RUN/best` names, which has the lowest of `validation_losses`."""
@@ -135,7 +135,7 @@ class RunFolder:
         for checkpoint in checkpoints:
             loss = logged.get(checkpoint.step, checkpoint.manifest.get("validation_loss"))
             if loss is not None and math.isfinite(loss):
-                losses[checkpoint.scored_on][checkpoint.step] = loss
+                losses[checkpoint.validation_key][checkpoint.step] = loss
         return losses
 
     def prune(self, keep_last: int) -> None:
@@ -162,7 +162,7 @@ def find_checkpoint(name: str | Path, for_training: bool = False) -> Checkpoint 
         if best is None:
             raise UserError(f"No checkpoint of {run.path} has a validation score yet. For the newest, leave out /best.")
         path = run.checkpoint_path(best)
-    if path.suffix in (".pt", ".pth"):
+    if path.suffix in (".pt", ".pth") or (any(path.glob("*.pt")) and not any(path.glob("*.json"))):
         raise UserError(f"{name}: .pt files cannot be loaded, since they can run code. Name a run or an export.")
     if (path / MANIFEST).exists() or (path / "state.json").exists():
         checkpoint = Checkpoint(path)

@@ -44,7 +44,7 @@ def computes_stock(config: ModelConfig, are_additions_trained: bool) -> bool:
             blocks = model.blocks
             for parameter in blocks[:-8].parameters():
                 parameter.zero_()  # which makes a stock block the identity
-            model.blocks = blocks[-8:]  # the noise depends on a block's number
+            model.blocks = blocks[-8:]  # the noise is seeded by name, so number them from 0
             fill_with_noise(model, model.state_dict() if are_additions_trained else stock_names(small))
             model.blocks = blocks
             logits = probe_logits(model, positions[-1] + 1, STOCK_VOCABULARY, positions)[:, 0]

@@ -90,7 +90,7 @@ class StoredModel:
         model.trained_context = self.trained_context
         return model.eval()
 
-    def check_start(self, model: nn.Module, config: Config, resumes: object, given: ModelArgument) -> bool:
+    def check_start(self, model: nn.Module, config: Config, resumes: bool, given: ModelArgument) -> bool:
         """Apply `check_code` to the start of a run. A resume also needs the same parameters and the same loss."""
         training = config.training
         is_new_run = not (resumes or training.resume_from)
@@ -114,7 +114,7 @@ class StoredModel:
     def check_code(self, model: nn.Module, override: str) -> bool:
         """Refuse a model on the CPU whose logits differ from the stored one's. This overwrites its weights.
 
-        Returns `strict` for `load_into`, which is True where there were no logits to compare.
+        Return True if there were no logits to compare, so that `load_into` must match every name and shape.
         """
         stored = self.tensor_shapes()
         tensors = model.state_dict()

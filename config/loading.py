@@ -31,10 +31,12 @@ def get_config(source: str | Path | Mapping[str, Any] | None = None, overrides: 
         settings = expand_flat_keys(copy.deepcopy(dict(source)), "settings")
     else:
         settings = _read_settings(str(source or REFERENCE))
-    if source is None:  # a base model brings its shape and its tokenizer, and with other data nothing is left
+    if source is None:  # A base model replaces the reference's model and tokenizer, and with other data all of it.
         changes: dict[str, Any] = {}
         for override in overrides:
             _apply_override(changes, override)
+        if _is_deeper_than(20, changes):
+            raise UserError(f"settings: {TOO_DEEP}")
         names = [name for name, value in flatten(changes).items() if value]
         if "training.init_from" in names or "training.resume_from" in names:
             has_data = any(name.startswith("data.train") for name in names)

@@ -70,7 +70,7 @@ class CopyFilter:
             np.add.at(repeats, self._search(*shingles(keys))[0], 1)
         self.shingles = self.shingles[repeats <= MOST_REPEATS]
         self.owners = self.owners[repeats <= MOST_REPEATS]
-        self.enough = np.clip(np.bincount(self.owners) / 2, 2, ENOUGH_SHINGLES)  # to copy each scored document
+        self.enough = np.clip(np.bincount(self.owners) / 2, 2, ENOUGH_SHINGLES)  # shingles that make a copy
         self.fingerprint = short_hash(repr((sorted(self.exact), sorted(cuts.items()))).encode())
 
     def _search(self, hashes: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from time import monotonic, sleep
 from typing import Any
+from urllib.parse import unquote
 
 import datasets
 import fsspec
@@ -17,6 +18,12 @@ from config import SourceConfig, UserError, notice
 from data.readers.columnar import first_rows_of, open_parquet, read_row_group
 from data.sources import EXPANSION, PartRecords, ReadOptions, Source
 
+ADDRESS = re.compile(  # stored runs may have any of these, some of which `parse_hf_uri` refuses
+    r"(?:(?:https?://(?:www\.)?(?:huggingface\.co|hf\.co)/|hf://)datasets/|hf:(?!/))(?P<name>[^/?#@]+(?:/[^/?#@]+)?)"
+    r"(?:(?:@|/tree/|/blob/|/resolve/)(?P<revision>refs/(?:convert|pr)/[^/?#]+|[^/?#]+)"
+    r"|/viewer\b(?:/(?P<subset>[^/?#]+)(?:/(?P<split>[^/?#]+))?)?)?"
+    r"(?:/(?P<files>[^?#]*[^/?#]))?"
+)
 PATIENCE_SECONDS = 120  # the Hub client's own retries add up to 85 s, and ranks wait 300 s for each other
 QUOTA_PATIENCE_SECONDS = 3600
 # Errors go by name, since the HTTP client under `datasets` changes between releases.
@@ -36,24 +43,26 @@ for setting in dir(datasets.config):  # the waits of its own retries would add u
 def open_hub(path: str, entry: SourceConfig, options: ReadOptions, commits: dict[str, str]) -> list[Source]:
     """Return a split's Parquet files, or else one stream. A data set's commit is taken from `commits`, or added."""
     repository = path.removeprefix("hf:")
-    files = commit = None
+    address = None if Path(repository).is_dir() else ADDRESS.match(path)
+    named = {key: unquote(value) for key, value in address.groupdict().items() if value} if address else {}
+    repository = named.get("name", repository)
+    files = named.get("files")
+    subset = entry.subset or named.get("subset")
+    split = entry.split or named.get("split", "train")
+    commit = None
     listing = []
     if Path(repository).is_dir():  # `datasets` also reads a local folder
         listing = sorted(file for file in Path(repository).rglob("*") if file.is_file())
     else:
-        address = _call(lambda: huggingface_hub.parse_hf_uri(re.sub("^hf:(?!/)", "hf://datasets/", path)), path)
-        repository = address.id
-        files = address.path_in_repo or None
-        revision = entry.revision or address.revision
+        revision = entry.revision or named.get("revision")
         key = f"{repository}@{revision or 'main'}"
         commit = commits[key] = commits.get(key) or _find_commit(repository, revision)
     name = f"hf:{repository}"
-    split = entry.split or "train"
 
     def load() -> Any:
         is_folder = files and _file_system().isdir(f"datasets/{repository}@{commit}/{files}")
         chosen = {"data_dir" if is_folder else "data_files": files}
-        builder = datasets.load_dataset_builder(repository, entry.subset, revision=commit, **chosen)
+        builder = datasets.load_dataset_builder(repository, subset, revision=commit, **chosen)
         if builder.name == "cache":  # what `datasets` falls back to: an earlier download, of any commit
             raise ConnectionError("no answer")
         return builder
@@ -71,7 +80,7 @@ def open_hub(path: str, entry: SourceConfig, options: ReadOptions, commits: dict
     if not sources:
         sources = [HubStream(name, _call(lambda: builder.as_streaming_dataset(split), name), rows_left)]
     state = commit or [(str(file.relative_to(repository)), file.stat().st_size) for file in listing]
-    content = repr((state, {"name": entry.subset, "split": split, "data_files": files}, entry.max_documents))
+    content = repr((state, {"name": subset, "split": split, "data_files": files}, entry.max_documents))
     for source in sources:
         source.options = options
         source.content_hash = hashlib.sha256(content.encode()).digest()
@@ -128,7 +137,7 @@ class HubParquet(Source):
         return _with_retries(read_once, self.name)
 
 
-@lru_cache(64)  # it may take megabytes, and a data set may have thousands of files
+@lru_cache(64)  # one file's metadata may take megabytes, and a data set may have thousands of files
 def _metadata_of(source: HubParquet) -> Any:
     with source.file_system.open(source.url, cache_type="none") as file:
         return open_parquet(file).metadata

@@ -1,5 +1,6 @@
 """From the sources in the settings to corpora."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from data.readers import open_file
 from data.records import BadRecord, RecordFormat
 from data.sources import InMemory, ReadOptions, Source, standard_library
 
-HUB_PREFIXES = ("hf:", "https://", "http://")  # the Hub's client refuses any other site
+HUB_PREFIX = re.compile(r"hf:|https?://(www\.)?(huggingface|hf)\.co/datasets/")
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -82,12 +83,14 @@ class Opener:
             if entry.inline is not None:
                 sources.append(InMemory(_as_list(entry.inline), options))
             for path in _as_list(entry.path or []):
-                if path.startswith(HUB_PREFIXES):
+                if HUB_PREFIX.match(path):
                     from data.hub import open_hub
 
                     sources += open_hub(path, entry, options, self.commits)
                 elif entry.subset or entry.split or entry.revision or entry.max_documents:
                     raise UserError(f"{path}: subset, split, revision and max_documents are only for Hub data sets.")
+                elif "://" in path:
+                    raise UserError(f"{path}: only Hub data sets are read from URLs. Download it, and name the file.")
                 elif path == "stdlib:":
                     sources.append(InMemory(standard_library(), options, path))
                 else:
@@ -117,7 +120,7 @@ def read_rows(source: str | SourceConfig, columns: Sequence[str]) -> Iterator[tu
     """Yield the location and the record of each row, with all its fields. A line of a text file is a string."""
     entry = SourceConfig(path=source) if isinstance(source, str) else source
     options = ReadOptions(text_unit="line", columns=columns)
-    if str(entry.path).startswith(HUB_PREFIXES):
+    if HUB_PREFIX.match(str(entry.path)):
         from data.hub import open_hub
 
         files: Iterable[Source] = open_hub(str(entry.path), entry, options, {})

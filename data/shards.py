@@ -111,7 +111,7 @@ class ShardLoader:
     def _make(self, texts: Iterator[Shard], number: int) -> Shard:
         shard = next(texts)
         while shard.number < number:  # a file that cannot seek is read up to the place
-            shard = self.pool.submit(next, texts).result()  # so that shutting the pool down ends this
+            shard = self.pool.submit(next, texts).result()  # on the pool, so that closing the stream interrupts it
         return shard._replace(content=self.tokenize(shard.content))
 
     def tokenize(self, documents: list[Document]) -> Encoded:

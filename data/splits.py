@@ -17,7 +17,8 @@ from tokenizer import Tokenizer
 from tokenizer.bpe import cut_text
 
 VERSION = 4  # of the rules for reading and holding out. `migration.py` knows the earlier ones.
-LEAST_COMPARED = 32_000_000  # bytes of a capped validation set, so that a resume with other caps has the same batches
+# At least this many validation bytes are searched for copies, so that a small cap does not change the batches.
+LEAST_COMPARED = 32_000_000
 
 Entry = dict[str, Any]  # what a run stores about one training corpus: see `Splits.state`
 
@@ -36,7 +37,7 @@ class Splits:
         self.held_out: dict[str, dict[str, HeldOut]] = {}  # by the corpus's name and the document's hash
         self.samples: dict[Corpus, list[Document]] = {}  # what may be trained on, of each first shard
         self.lines: dict[str, str] = {}  # of the start-up summary
-        self.cuts: dict[str, int] = {}  # by hash, for all that this run and earlier ones hold out
+        self.cuts: dict[str, int] = {}  # `HeldOut.cut` by hash, for this run's and earlier ones' documents
         for entry in stored:
             if entry.get("version") == VERSION:
                 self.cuts |= entry["kept_out"] | entry["held_out"]

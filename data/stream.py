@@ -90,6 +90,8 @@ class CorpusStream:
             from data.migration import find_place
 
             place = Place(seed, seq_len, *find_place(self.loader, seed, self.cursor.epochs))
+        if not place.done:  # the shard has not been cut yet
+            place = place._replace(seq_len=seq_len)
         while epochs is None or epoch < epochs:
             order = permutation(self.corpus.sections, place.seed, epoch).tolist()
             for section in range(place.section, len(order)):
@@ -123,22 +125,23 @@ class CorpusStream:
                 yield row
 
     def _shuffled_rows(self, epoch: int, place: Place, shard: Shard) -> Iterator[tuple[np.ndarray, int, int]]:
-        """Yield a shard's rows from `place` on, each with how much of the shard is then done, and out of how much."""
+        """Yield (row, done, size) from `place` on. Both count targets, or documents where these are kept whole."""
         keys = (place.seed, epoch, place.section, place.shard)
         documents = shard.content.reordered(permutation(len(shard.content.lengths), *keys))
         long_row = self.corpus.format.as_row(documents, self.loader.tokenizer)
         seq_len = self.loader.seq_len
+        size = len(documents.lengths) if self.corpus.format.keeps_whole else long_row.shape[1]
+        start = min(place.done, size - 1)  # new validation data may have taken its copies out of the shard
         if self.corpus.format.keeps_whole:
-            for row, first, end in pack_whole(long_row, documents.lengths, seq_len, place.done):
+            for row, first, end in pack_whole(long_row, documents.lengths, seq_len, start):
                 self.cursor.truncated += int(documents.is_cut[first:end].sum())
-                yield row, end, len(documents.lengths)
+                yield row, end, size
             return
-        # The long row is a ring, which is cut into sequences from a random offset on. The short one comes last.
-        size = long_row.shape[1]
+        # Cut the tokens into sequences from a random offset, wrapping around. The incomplete sequence comes last.
         offset = permutation(place.seq_len, *keys, 1)[0]
         full = size // place.seq_len
         starts = offset + place.seq_len * np.append(permutation(full, *keys, 2), full)
-        for done in range(place.done, size, seq_len):  # a branch with another seq_len reads across the sequences
+        for done in range(start, size, seq_len):  # a branch with another seq_len reads across the sequences
             sequence, column = np.divmod(np.arange(done, min(done + seq_len, size)), place.seq_len)
             yield long_row.take(starts[sequence] + column, axis=1, mode="wrap"), done + seq_len, size
 

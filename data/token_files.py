@@ -153,9 +153,8 @@ class TokenCorpus(Corpus):
             return self, Corpus(texts, RecordFormat(self.format.config), name)
         count = round(min(MOST_HELD_OUT * self.scale, 0.02 * self.size / BYTES_PER_TOKEN))
         pieces = min(32, max(1, count // 4096))
-        ends = (
-            sum(file.stop for file in self.sources) * np.arange(1, pieces + 1) // pieces
-        )  # of the spans, in all files
+        total = sum(file.stop for file in self.sources)
+        ends = total * np.arange(1, pieces + 1) // pieces  # where each held-out span ends, counted over all files
         kept = []
         held = []
         for file in self.sources:

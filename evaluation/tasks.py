@@ -13,7 +13,7 @@ from data import find_files, read_rows
 from evaluation.answers import Gsm8kQuestion
 from evaluation.core import Core, load_core
 from evaluation.items import Item, read_item, to_items, with_examples
-from generation.conversations import DEFAULT_DATA, Question, Row, header_columns, read_question
+from generation.conversations import DEFAULT_DATA, SOLUTION_KEYS, Question, Row, header_columns, read_question
 
 Task = Core | list[Any]  # of `Item`s or of `Question`s
 COLUMNS = ("text", "query", "choices", "gold", "continuation", "goal", "sentence_good")  # of a table's header
@@ -30,7 +30,7 @@ def _own_layout(data: DataConfig, record: Any) -> Item | Question:
     item = read_item(row)
     if item is None:
         return read_question(row)
-    row.refuse_unused_text("\n".join(item.contexts + item.choices))
+    row.refuse_unused_text("\n".join(item.contexts + item.choices), allowed=(*SOLUTION_KEYS, "delimiter"))
     if "delimiter" in row or record.get("delimiter") == "":
         return item._replace(delimiter=row.text("delimiter"))
     letters = [letter for letter in item.choices[0] + item.contexts[0] if letter.isalpha()]

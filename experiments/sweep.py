@@ -11,7 +11,7 @@ from experiments.multiplier import lengths_around
 from experiments.report import stored_settings, write_report
 from experiments.revisions import freeze, freeze_revision, working_tree
 from experiments.runs import Entry, Runner, has_setting
-from model.self_check import can_sample
+from model.self_check import supports_sampled_softmax
 from model.variants import build_skeleton
 
 TUNING_OFFSET = 1000  # from the seeds that judge to those that choose
@@ -60,14 +60,14 @@ def sweep(
         entries[arm.name] = figures | {"baseline": baseline_of(arm.name, names)} | entries[arm.name]
     finished = [entry for entry in entries.values() if entry["scores"]]
     if not finished:
-        raise RunError("\n".join(["Every run failed.", *chain(*runner.failures.values())]))
+        raise RunError("\n".join(["Every run failed.", *dict.fromkeys(chain(*runner.failures.values()))]))
     for arm in compared:
         own = entries[arm.name]
         judged = [entry for entry in finished if entry["baseline"] == arm.name and entry is not own]
         if verdict and judged and own["scores"]:
             factors = lengths or lengths_around([entry["flops"] / own["flops"] for entry in judged])
             own["lengths"] = list(runner.train(_other_lengths(arm, own, factors), range(seeds)).values())
-        own["failures"] = runner.failures[arm.name]
+        own["failures"] = sorted(set(runner.failures[arm.name]))
     return write_report(entries, runner.root, verdict)
 
 
@@ -87,7 +87,9 @@ def _check(runner: Runner, arm: Arm, verdict: bool) -> Config:
 def _cannot_sample(config: Config) -> bool:
     """Return whether a run's loss or head rules out the sampled softmax that it would get by default."""
     is_default = config.from_scratch and config.training.softmax_sample is None
-    return is_default and not can_sample(build_skeleton(config.model.resolved(), vocab_size=256), config.training)
+    return is_default and not supports_sampled_softmax(
+        build_skeleton(config.model.resolved(), vocab_size=256), config.training
+    )
 
 
 def _with_whole_softmax(runner: Runner, arm: Arm) -> Arm:

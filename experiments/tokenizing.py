@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from tqdm import trange
 
 from checkpoint import write_atomically
@@ -30,8 +30,11 @@ def tokenize(config: Config, folder: Path) -> Iterator[str]:
     if is_foreign or folder.is_file() or folder.resolve() == Path(config.run_dir).expanduser().resolve():
         raise UserError(f"{folder} is the run folder, or is in use and was not written by --tokenize. Name a new one.")
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / ".lock"):
-        corpora = _write_folder(config, folder)
+    try:
+        with FileLock(folder / ".lock", timeout=0):
+            corpora = _write_folder(config, folder)
+    except Timeout:
+        raise UserError(f"Another `prepare.py --tokenize` is writing {folder}.") from None
     for each in corpora:
         tokens = sum(TokenFile(folder / name, ReadOptions()).stop for name in each["files"])  # which checks them
         yield f"{each['name']}: {tokens:,} tokens in {len(each['files']):,} files"

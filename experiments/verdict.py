@@ -7,6 +7,7 @@ from statistics import mean
 
 from scipy.stats import ttest_ind
 
+from experiments.arms import parse_arm
 from experiments.multiplier import ALPHA, Multiplier, describe_multiplier, falling_part, find_multiplier
 from experiments.runs import Entry
 
@@ -47,7 +48,7 @@ def warnings_about(entry: Entry, baseline: Entry) -> Iterator[str]:
     name = entry["arm"]
     for index, setting in enumerate(entry["tuned"]):
         with suppress(ValueError):  # names have no order
-            tried = [float(choice.split()[index].partition("=")[2]) for choice in entry["tuning"]]
+            tried = [float(parse_arm(f"arm {choice}").settings[index].partition("=")[2]) for choice in entry["tuning"]]
             if float(setting.partition("=")[2]) in (min(tried), max(tried)):
                 yield f"{name} is best with {setting}, at the edge of its grid. A value beyond may be better still."
     if entry["scores"] and baseline["scores"] and entry["validation_bytes"] != baseline["validation_bytes"]:

@@ -19,11 +19,15 @@ class ChatTuning(Method):
             for document in islice(self.plan.splits.validation[0].documents(), 2):
                 turns = getattr(document, "turns", document)  # with grpo, it is a Question
                 questions += [turn.content for turn in turns if turn.role == "user"][:1]
+        tokenizer = self.plan.tokenizer
         samples = []
         for question in filter(None, questions):
+            ids = tokenizer.encode(question)
+            is_too_long = len(ids) > 3 * model.config.seq_len // 4
+            asked = tokenizer.decode(ids[-model.config.seq_len // 2 :]) if is_too_long else question  # as in training
             try:
-                answer = Chat(model, self.plan.tokenizer, settings).reply(question)
-            except UserError as error:  # too long a question must not stop the run
+                answer = Chat(model, tokenizer, settings).reply(asked)
+            except UserError as error:  # the template alone fills the context
                 answer = f"({error})"
             samples.append((question, "\n" + answer))
         return samples

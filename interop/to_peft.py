@@ -1,5 +1,6 @@
 """Writes the adapters of a LoRA run for peft, under the names that their layers have in the base model."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -55,14 +56,19 @@ def write_peft(merged: Any, stored: StoredModel, folder: Path, dtype: str) -> No
 
 def _check_base(stored: StoredModel) -> str | None:
     """Refuse adapters that peft would put on another model than their base. Return its name if it is on the Hub."""
+    from huggingface_hub import try_to_load_from_cache
+
     name = stored.checkpoint.config.training.init_from
-    try:
-        base = open_model(name)
-    except UserError:
-        raise UserError(f"The base model {name} is not here. {MERGE}") from None
+    is_local = Path(name).expanduser().exists()
+    is_on_hub = False
+    with suppress(ValueError):  # a relative path looks like a Hub name, but was never downloaded
+        is_on_hub = not is_local and isinstance(try_to_load_from_cache(name, "config.json"), str)
+    if not (is_local or is_on_hub):
+        raise UserError(f"The base model {name} is not here. {MERGE}")
+    base = open_model(name)
     if base.checkpoint:
         raise UserError(f"peft cannot load the run {name}. {MERGE} Or export the base model first, and tune that.")
     if base.shape.rotary_base != stored.shape.rotary_base:
         change = f"from {base.shape.rotary_base:g} to {stored.shape.rotary_base:g}"
         raise UserError(f"This run raised model.rope_theta {change}, which an adapter cannot hold. {MERGE}")
-    return None if Path(name).expanduser().exists() else name
+    return name if is_on_hub else None

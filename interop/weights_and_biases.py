@@ -22,7 +22,7 @@ class WeightsAndBiases(Callback):
 
     def __init__(self, config: Config) -> None:
         self.wandb: Any = import_extra("wandb", "logging.wandb")
-        self.prompts: dict[str, int] = {}  # the number of each
+        self.prompts: dict[str, int] = {}  # each prompt's number in the keys
 
     def on_start(self, trainer: Trainer) -> None:
         """Open the run, under the id that the run folder keeps. If the service does not answer, log to disk."""

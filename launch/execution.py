@@ -17,7 +17,7 @@ from model import Precision, choose_precision, has_bf16_units
 from model.costs import Costs
 
 LEAST_BF16_GAIN = 1.3  # in the rate of matrix products. Below that, the casts would cost what bf16 gains.
-WORTH_COMPILING = {"cpu": 8e12, "cuda": 5e15}  # a run's FLOPs, which take 4 to 5 minutes
+WORTH_COMPILING = {"cpu": 8e12, "cuda": 5e15}  # FLOPs, which is a run of 4 to 5 minutes
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Machine:
 
     precision: Precision
     ranks: int
-    memory: int  # the bytes of the smallest
+    memory: int  # bytes, on the device that has the least
     free_memory: int
     flops_per_second: float  # of all together, in typical training
 
@@ -46,12 +46,12 @@ def choose_run_precision(config: Config, stored: Config | None, world: World) ->
     runtime = config.runtime
     device = choose_precision(runtime, local_rank()).device
     reason = f"runtime.cpu_precision is {runtime.cpu_precision}"
+    if runtime.cpu_precision == "auto":
+        runtime.cpu_precision = stored.runtime.cpu_precision if stored else "auto"
+        if device.type == "cpu":
+            runtime.cpu_precision, reason = _cpu_precision(runtime.cpu_precision, device, world)
     if device.type != "cpu":
         reason = f"runtime.precision is {runtime.precision}"
-    elif runtime.cpu_precision == "auto":
-        runtime.cpu_precision, reason = _cpu_precision(
-            stored.runtime.cpu_precision if stored else "auto", device, world
-        )
     return config, choose_precision(runtime, local_rank()), reason
 
 

@@ -22,7 +22,7 @@ NOT_IN_WEIGHTS = ("model.seq_len", "model.dropout")
 SAMPLING = ("temperature", "top_k", "top_p", "repetition_penalty")
 READING = {"data.validation", "data.text_key", "data.text_unit", "data.separator"}
 # A resume may change these, and inherits them if they are left out.
-KEPT = {"runtime.precision", *READING, *(f"generation.{key}" for key in (*SAMPLING, "max_new_tokens", "stop"))}
+INHERITED = {"runtime.precision", *READING, *(f"generation.{key}" for key in (*SAMPLING, "max_new_tokens", "stop"))}
 
 
 def inherit(config: Config, world: World, own: Checkpoint | None, tokenizer: Any) -> tuple[Config, Start]:
@@ -65,7 +65,7 @@ def _fine_tune(config: Config, base: StoredModel) -> Config:
         if not is_longer or value < stored[key]:
             raise UserError(f"model.rope_theta is {stored[key]}, and may only be raised, together with model.seq_len.")
     settings = given_settings(config)
-    settings["model"] = stored | {"size": None} | chosen  # a size is a request to plan one run
+    settings["model"] = stored | {"size": None} | chosen  # a size only guides planning, so it is not inherited
     settings["generation"] = base.generation.model_dump(include=set(SAMPLING)) | settings["generation"]
     return parse_config(settings, base.name)
 
@@ -76,7 +76,7 @@ def _branch(config: Config, parent: Description) -> Config:
     left_out = ["model.", "training.skip_batches", *(f"training.{key}" for key in RUN_LENGTH_KEYS)]
     if config.data.train != stored.data.train:
         left_out.append("data.")
-    names = {name for name in (*stored.must_match_on_resume(), *KEPT) if not name.startswith(tuple(left_out))}
+    names = {name for name in (*stored.must_match_on_resume(), *INHERITED) if not name.startswith(tuple(left_out))}
     config = _with_values_of(config, stored, names - _chosen_names(config))
     if (config.optimizer.name, config.lora, not config.grpo) != (stored.optimizer.name, stored.lora, not stored.grpo):
         raise UserError("A branch cannot change optimizer.name or lora, or add grpo. Use training.init_from.")
@@ -99,9 +99,10 @@ def _resume(config: Config, checkpoint: Checkpoint) -> Config:
     changes = []
     for name, value in sorted(now.items()):
         at_first = checkpoint.description.given.get(name, value)
-        is_as_at_first = value == at_first and (name not in chosen or name == "model.leave_out")  # migrations add to it
+        # A migration may have added to the stored model.leave_out, so the user's original value also passes.
+        is_unchanged = value == at_first and (name not in chosen or name == "model.leave_out")
         comes_with_weights = name.startswith("model.") and name not in (*NOT_IN_WEIGHTS, *chosen)
-        if value == stored.get(name) or is_as_at_first or (comes_with_weights and not config.from_scratch):
+        if value == stored.get(name) or is_unchanged or (comes_with_weights and not config.from_scratch):
             continue
         shown = stored.get(name) if value == at_first else at_first
         changes.append(f"{name}: {shown!r} in the run, {value!r} now")
@@ -112,11 +113,11 @@ def _resume(config: Config, checkpoint: Checkpoint) -> Config:
     file = config.tokenizer.file or ""  # one on the Hub may have changed, but the run has its own copy
     if not file.startswith("hf:") and not is_same_tokenizer(config.tokenizer, checkpoint.tokenizer, exactly=True):
         raise UserError(f"The tokenizer in {file} is not the one that the weights were trained with. {REMEDY}")
-    return _with_values_of(config, run, stored.keys() | (KEPT - chosen))
+    return _with_values_of(config, run, stored.keys() | (INHERITED - chosen))
 
 
 def _check_tokenizer(config: Config, tokenizer: Tokenizer, asked_size: int | None = None) -> None:
-    """Refuse settings that ask for another tokenizer than the model's, whose `vocab_size` was `asked_size`."""
+    """Refuse settings that ask for another tokenizer. `asked_size` is the base run's tokenizer.vocab_size."""
     settings = config.tokenizer
     remedy = "A model brings its tokenizer: leave the setting out."
     if not is_same_tokenizer(settings, tokenizer):
@@ -133,7 +134,9 @@ def _chosen_names(config: Config) -> set[str]:
     for section, settings in list(given.items()):
         if isinstance(settings, dict):
             given |= {f"{section}.{key}": value for key, value in settings.items()}
-    return {name for name, value in given.items() if value is not None or name in turns_off}
+    names = {name for name, value in given.items() if value is not None or name in turns_off}
+    alternatives = {"data.text_unit", "data.separator"}  # either replaces the other
+    return names | alternatives if names & alternatives else names
 
 
 def _with_values_of(config: Config, source: Config, names: set[str]) -> Config:

@@ -34,7 +34,7 @@ def choose_length(
     tokens = planned_tokens(config, size, epoch_tokens, tokens_per_second)
     if training.max_steps:  # stages may have other batches, so search for the most tokens that take these steps
         tokens = bisect_right(range(2**52), training.max_steps, key=lambda n: _lay_out(config, parent, n).steps) - 1
-    elif training.epochs:  # only an estimate, which must leave a step
+    elif training.epochs:  # an epoch is an estimate, so leave at least a step
         tokens = max(tokens, done + 1)
     elif parent and training.max_minutes and training.max_minutes == parent.config.training.max_minutes:
         tokens = parent.description.length.tokens

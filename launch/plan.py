@@ -25,7 +25,7 @@ from launch.vocabulary import find_tokenizer
 from launch.world import World
 from model import GPT, LanguageModel, Precision
 from model.costs import Costs, count_costs
-from model.self_check import can_sample
+from model.self_check import supports_sampled_softmax
 from model.variants import ModelArgument, count_size
 from tokenizer import Tokenizer
 
@@ -40,9 +40,9 @@ class Outline:
     before_recipe: Config  # without the values that follow from the length
     start: Start
     length: Length
-    epoch_tokens: int | None  # about how many the run can read before any repeats
+    epoch_tokens: int | None  # about how many tokens the run can read before a source repeats
     costs: Costs  # at the full context, with the whole vocabulary
-    shape_flops: dict[tuple[int, int | None], int]  # for a token, by a stage's `seq_len` and `softmax_sample`
+    shape_flops: dict[tuple[int, int | None], int]  # FLOPs per token, by a stage's (seq_len, softmax_sample)
     size: int  # the parameters that `model.size` counts
     machine: Machine
     execution: Execution
@@ -121,7 +121,7 @@ def make_outline(
     with torch.device("meta" if given is None else "cpu"), torch.random.fork_rng(devices=[]):
         model = start.construct(config.model, vocab_size, given)
 
-    may_sample = can_sample(model, config.training) and not config.lora
+    may_sample = supports_sampled_softmax(model, config.training) and not config.lora
     config = with_shortcuts(config, vocab_size, isinstance(model, GPT), may_sample)
     sample = config.training.softmax_sample
     if sample and not (may_sample and sample < vocab_size):

@@ -61,9 +61,9 @@ def _optimizer_defaults(config: Config, steps: int) -> dict[str, Any]:
     length = (TUNED_STEPS / max(steps, 100)) ** 0.25  # longer runs take smaller steps, and average over more
     batch = (config.batch_tokens / TUNED_BATCH_TOKENS) ** 0.125
     width = (TUNED_WIDTH / config.model.d_model) ** 0.5
-    is_trained = config.training.init_from
+    is_fine_tune = config.training.init_from
     # A trained model gets lower rates, and more so in a short run, which has no time to mend what large steps do.
-    fine_tuning = 0.2 * min(1.0, steps / 400) ** 0.5 if is_trained else 1.0
+    fine_tuning = 0.2 * min(1.0, steps / 400) ** 0.5 if is_fine_tune else 1.0
     if config.optimizer_name != "muon":
         lr = 0.003 * (length * batch * width) * fine_tuning
         return {"lr": lr, "betas": (0.9, 0.95), "weight_decay": 0.1, "warmup_steps": steps // 20}
@@ -71,8 +71,8 @@ def _optimizer_defaults(config: Config, steps: int) -> dict[str, Any]:
     return {
         "lr": 0.05 * length * fine_tuning,
         "head_multiple": head,
-        "embedding_multiple": head if is_trained else 7.0 * batch,  # trained embeddings and norms may have any scale
-        "norm_multiple": head if is_trained else length,
+        "embedding_multiple": head if is_fine_tune else 7.0 * batch,  # trained embeddings and norms may have any scale
+        "norm_multiple": head if is_fine_tune else length,
         "momentum": min(1 - 0.1 * length, 0.95),
         "muon_update": "refined",
         "betas": (min(1 - 0.4 * length, 0.8), 0.99),

@@ -33,7 +33,7 @@ def choose_size(
         shape = _with_unset(shape, config.model, seq_len=context_for(shape.d_model))
         size = _size_of(shape, vocabulary)
         vocabulary = vocab_size or _vocabulary_for(min(size, epoch_tokens or size))
-        one_layer = build_skeleton(shape.model_copy(update={"n_layers": 1}), vocabulary)  # more are slow to count
+        one_layer = build_skeleton(shape.model_copy(update={"n_layers": 1}), vocabulary)  # which is quick to count
         costs = count_costs(one_layer, shape.seq_len)
         head = vocabulary * shape.d_model
         weights = shape.n_layers * costs.matrix_parameters + head

@@ -21,7 +21,7 @@ def names_a_tokenizer(settings: TokenizerConfig) -> bool:
 
 
 def is_same_tokenizer(settings: TokenizerConfig, tokenizer: Tokenizer, exactly: bool = False) -> bool:
-    """Say whether `tokenizer.file` can be this one. Unless `exactly`, it may split text differently."""
+    """Say whether `tokenizer.file` is unset or has this vocabulary. `exactly` also compares how text is split."""
     if not names_a_tokenizer(settings):
         return True
     named = json.loads(read_backend(_locate(settings)).to_str())

@@ -71,7 +71,7 @@ def cache_is_exact(model: LanguageModel, copies: list[tuple[Any, int]] | None = 
 
 
 @torch.no_grad()
-def can_sample(model: nn.Module, settings: TrainingConfig) -> bool:
+def supports_sampled_softmax(model: nn.Module, settings: TrainingConfig) -> bool:
     """Return whether the head is a plain product and the loss a plain cross-entropy, as sampled softmax assumes."""
     if not isinstance(model, GPT):
         return False
@@ -158,7 +158,7 @@ def _trace(model: nn.Module, tokens: Tensor, positions: Tensor | None, span: sli
 
 
 def _cache_agrees(model: LanguageModel, length: int, padding: int = 0) -> bool:
-    """Decode a batch in pieces, with rows that move. Padding is on the left at position 0, as in generation."""
+    """Say whether cached decoding, with left padding and reordered rows, gives the logits of a full pass."""
     tokens = _random_tokens(model, max(length - padding, 1))
     expected = model.eval()(tokens)
     tokens = F.pad(tokens, (padding, 0))

@@ -161,5 +161,5 @@ def test_the_library_is_the_checkouts_own_code():
 
 def test_a_checkout_on_the_path_names_the_module_that_hides_it(project):
     _, errors = run("-c", "from firstlight import Trainer", cwd=project, env=on_path(ROOT), status=1)
-    assert str(project) in errors
+    assert str(project) in errors and f"pip install {ROOT}" in errors
     assert "--stop-at" in run("-m", "firstlight", "train", "--help", cwd=project, env=on_path(ROOT))[0]

@@ -32,7 +32,7 @@ class Compiler:
             torch.compiler.reset()
             model = self.objective.model
             parts = model.compiled_parts() if isinstance(model, LanguageModel) else [model]
-            methods = [(part, "forward") for part in parts]  # and not the call, which has FSDP's hooks
+            methods = [(part, "forward") for part in parts]  # not __call__: FSDP's hooks stay outside the graph
             methods += [(self.objective, "summed_terms"), (self.objective, "sampled_terms")]
             self._compiled = {(module, name): torch.compile(getattr(module, name)) for module, name in methods}
             try:
@@ -42,9 +42,10 @@ class Compiler:
                 raise
             except Exception as error:
                 cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-            if self.plan.config.runtime.compile is True:
-                raise UserError(f"torch.compile failed. Set runtime.compile to auto or false. {cause}")
             self._compiled = {}
+            if self.plan.config.runtime.compile is True:
+                run_model()  # a fault of the model itself shows here, with a plain traceback
+                raise UserError(f"torch.compile failed. Set runtime.compile to auto or false. {cause}")
             self.enabled = False
             self.reason = f"auto: compiling failed with {cause}"
         return run_model()

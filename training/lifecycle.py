@@ -69,7 +69,8 @@ def build_run_model(plan: Plan, given: ModelArgument, world: World) -> tuple[nn.
         strict = True
         probe = {}
         if getattr(model, "needs_probe", True):
-            strict = not base or world.on_main(lambda: base.check_start(model, config, plan.start.resumed, given))
+            resumes = plan.start.resumed is not None
+            strict = not base or world.on_main(lambda: base.check_start(model, config, resumes, given))
             probe = world.on_main(lambda: record_probe(model, config.model.seq_len, entries, config.training))
     addons.add_adapters(model, plan)
     if isinstance(model, LanguageModel):

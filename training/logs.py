@@ -50,7 +50,7 @@ class Curves(Callback):
         folder = Path(plan.config.run_dir).expanduser()
         self.path = folder / "metrics.jsonl"
         self.tensorboard_dir = str(plan.config.logging.tensorboard_dir or folder / "tensorboard")
-        self.prompts: dict[str, int] = {}  # the number of each
+        self.prompts: dict[str, int] = {}  # each prompt's number in the tags
 
     def summary(self) -> dict[str, str]:
         """Give the command that shows the curves."""

@@ -57,7 +57,7 @@ class Method:
         objective = self.train_step.objective
         sharded: list[Any] = [module for module in objective.modules() if is_sharded(module)]
         if sharded:
-            sharded[0].unshard()  # the root, which only its own `forward` would gather
+            sharded[0].unshard()  # FSDP gathers the root in its forward, which generation bypasses
         try:
             with evaluating(objective, self.plan.precision.for_scoring):
                 yield

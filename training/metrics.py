@@ -27,7 +27,7 @@ class Progress:
     compile_seconds: float = 0.0
     validation_loss: float | None = None  # if this step was validated
     best_validation_loss: float | None = None
-    initial_validation_loss: float | None = None  # of step 0
+    initial_validation_loss: float | None = None  # of a fine-tune's base model, before the first step
 
     @property
     def epochs(self) -> float:

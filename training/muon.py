@@ -54,7 +54,7 @@ class MuonAdamW(torch.optim.Optimizer):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         """Update the parameters that have a gradient, unless `found_inf` cancels the step."""
         device = self.param_groups[0]["params"][0].device
-        applies = torch.ones((), device=device) if self.found_inf is None else 1 - self.found_inf  # 0 cancels
+        applies = torch.ones((), device=device) if self.found_inf is None else 1 - self.found_inf  # 0 cancels the step
         for group in self.param_groups:
             parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
             if group["orthogonal"]:

@@ -61,7 +61,7 @@ class Saver:
 
     def save(self, trainer: "Trainer", wait: bool) -> None:
         """Write a checkpoint, unless this step has one. Under FSDP, all ranks must call this."""
-        self.collect(trainer)  # before the next write can prune it
+        self.finish_write(trainer)  # report the previous checkpoint before this write can prune it
         if trainer.step in (0, self.saved_step):
             return
         description = trainer.plan.description
@@ -101,7 +101,7 @@ class Saver:
             self.folder.prune(self.settings.keep_last)
         return path
 
-    def collect(self, trainer: "Trainer", wait: bool = True) -> None:
+    def finish_write(self, trainer: "Trainer", wait: bool = True) -> None:
         """Once the write in the background has ended, raise its error, or tell the callbacks of it."""
         writing = self._writing
         if writing and (wait or writing.done()):
@@ -111,8 +111,8 @@ class Saver:
                 trainer.callbacks.notify("on_save", trainer, path)
 
     def save_if_possible(self, trainer: "Trainer") -> None:
-        """Save after an error, unless the weights are corrupt, or the ranks with the other shards do not come."""
-        self.collect(trainer)
+        """Save after an error, unless the weights are corrupt or an FSDP rank does not answer within 30 seconds."""
+        self.finish_write(trainer)
         if not trainer.weights_are_sound:
             return
         if self.train_step.is_sharded:

@@ -50,7 +50,7 @@ class TrainStep:
         if isinstance(self.optimizer, MuonAdamW):
             in_bf16 = plan.precision.name == "bf16" if device.type == "cpu" else has_bf16_units(device)
             self.optimizer.iteration_dtype = torch.bfloat16 if in_bf16 else torch.float32
-        self.initial_groups = [dict(group) for group in self.optimizer.param_groups]  # to see what it adds
+        self.initial_groups = [dict(group) for group in self.optimizer.param_groups]  # a checkpoint stores what changes
         self.average = WeightAverage(model, self.config.training.average_share)
         self.scaler = torch.amp.GradScaler(device.type, enabled=plan.precision.name == "fp16")
         # GradScaler unscales only through optimizers, so dummy ones hold the sharded and the whole parameters.
@@ -196,7 +196,7 @@ class TrainStep:
         device = self.precision.device
         held_back = int(HEADROOM * total_memory(device)) if with_update and self.micro_batch_size > 1 else 0
         reserve = torch.empty(held_back, dtype=torch.uint8, device=device)
-        # Most optimizers need a real step to allocate their state. If it exists, the step is cancelled.
+        # Most optimizers need a real step to allocate their state. With state, a cancelled step is enough.
         is_real = with_update and not self.optimizer.state
         optimizer_state = copy.deepcopy(self.optimizer.state_dict()) if is_real else None
         changing = [*self.model.buffers(), *(self.model.parameters() if is_real else [])]

@@ -84,7 +84,7 @@ class Trainer:
     def steps(self) -> Generator[Metrics, None, None]:
         """Run, and yield each step's metrics. Any exit saves first, unless the weights are corrupt."""
         loop = self._loop()
-        # Python would close an open loop only after it has unloaded what saving needs.
+        # Close an unfinished loop at exit, while the modules that saving needs are still loaded.
         atexit.register(_close, weakref.ref(loop))
         return loop
 
@@ -111,7 +111,7 @@ class Trainer:
                     self._score_tasks()
                 if not self.finished and _is_due(self.step, training.validate_every):
                     self.validate()
-                self.saver.collect(self, wait=False)
+                self.saver.finish_write(self, wait=False)
                 yield metrics
 
             self._check_divergence()

@@ -44,10 +44,11 @@ def too_long() -> BadRecord:
 class Unpacked(io.RawIOBase):
     """The content of a compressed file."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: io.BufferedReader) -> None:
         self.name = file.name
-        self.content: Any = xopen(file, "rb", threads=0)
-        self.blank_bytes = 0  # minus the others
+        is_pzstd = file.peek().startswith(b"\x50\x2a\x4d\x18")  # the one signature that xopen does not know
+        self.content: Any = xopen(file, "rb", threads=0, format="zst" if is_pzstd else None)
+        self.blank_bytes = 0  # read so far, less the other bytes
 
     def readable(self) -> bool:
         """Say that it can be read."""

@@ -10,7 +10,7 @@ from data.readers import file as files
 from data.readers.file import UNDECODED_BYTE, File, Records, encoding_error, ending_of
 from data.sources import ReadOptions
 
-PROSE_ENDINGS = (".txt", ".text", ".raw", "")  # other files only write about <|endoftext|>
+PROSE_ENDINGS = (".txt", ".text", ".raw", "")  # only in these does <|endoftext|> separate documents
 LONGEST_WHOLE = 2**20  # a longer text is cut into pieces the size of a part, so that it can be shuffled
 
 

@@ -115,7 +115,7 @@ def test_an_object_merges_into_its_section_but_replaces_a_source():
 def test_deep_nesting_is_refused_with_the_limit(tmp_path, depth):
     nested = "[" * depth + "]" * depth
     (tmp_path / "a.json").write_text(f'{{"data": {{"train": {nested}}}}}')
-    for arguments in ((tmp_path / "a.json",), ("demo", [f"data.train={nested}"])):
+    for arguments in ((tmp_path / "a.json",), ("demo", [f"data.train={nested}"]), (None, ["a." * depth + "a=1"])):
         with pytest.raises(UserError, match="nested too deeply.*20 levels"):
             get_config(*arguments)
 

@@ -64,7 +64,7 @@ AS_PEOPLE_SAVE_THEM = {
     "excel.CSV": lambda texts: ("My export;\r\n;\r\n" + as_table(texts, ";").replace("text", "Text")).encode(
         "utf-8-sig"
     ),
-    "pzstd.jsonl.zst": lambda texts: b"\x50\x2a\x4d\x18\0\0\0\0" + zstd.compress(as_jsonl(texts).encode()),
+    "pzstd.jsonl.zstd": lambda texts: b"\x50\x2a\x4d\x18\0\0\0\0" + zstd.compress(as_jsonl(texts).encode()),
     "unpacked by the browser.jsonl.gz": lambda texts: as_jsonl(texts).encode(),
     "packed without saying so.jsonl": lambda texts: gzip.compress(as_jsonl(texts).encode()),
     "padded.csv": lambda texts: (

@@ -225,3 +225,15 @@ def test_each_language_gets_its_share_of_the_tokenizers_sample_in_bytes(tmp_path
         assert 0.9 * cap < size <= cap and share == pytest.approx(0.25 if kind == "mixture" else 0.5, abs=0.03)
         assert all(f"{mark}{tenth}" in "".join(sample) for mark in "，." for tenth in range(10))
     assert kind == "books" or list(splits.tokenizer_sample(10**7)) == chinese + english
+
+
+@pytest.mark.parametrize("records", [TEXTS[:100], CHATS[:100]], ids=["text", "chat"])
+def test_a_run_goes_on_when_new_validation_data_takes_away_the_rest_of_its_shard(tmp_path, tokenizer, records):
+    settings = {
+        "train": write_jsonl(tmp_path / "a.jsonl", records),
+        "format": "chat" if "answer" in records[0] else "text",
+    }
+    before = splits_of(**settings, validation=write_jsonl(tmp_path / "b.jsonl", records[:1]))
+    cursors = take(before.train, tokenizer, shape=(1, 64), epochs=1)[-3][2]
+    after = splits_of(**settings, validation=write_jsonl(tmp_path / "c.jsonl", records[:30]))
+    assert take(after.train, tokenizer, shape=(1, 64), cursors=cursors, epochs=1)[-1][2][0].epochs == 1

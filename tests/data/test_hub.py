@@ -128,6 +128,7 @@ def test_an_address_names_a_revision_a_folder_or_files(server):
     for address, expected in {
         "hf://datasets/owner/name/2024.en/train-1.parquet": ["2024.en/train-1"],
         "hf://datasets/owner/name/2024.en": ["2024.en/train-0", "2024.en/train-1"],
+        f"{site}/viewer/2024.en/test": ["2024.en/test"],
         "hf://datasets/owner/name/*/test.parquet": ["2024.en/test"],
         "hf://datasets/owner/name@refs/convert/parquet/de/train.parquet": ["refs/convert/parquet"],
         "hf:owner/name@v2": ["v2"],
@@ -138,9 +139,6 @@ def test_an_address_names_a_revision_a_folder_or_files(server):
         assert documents_of(address) == expected, address
     with pytest.raises(UserError, match="fr.parquet"):
         corpus_of("hf://datasets/owner/name/fr.parquet")
-    for address, message in ((f"{site}/viewer/de/test", "unsupported"), (f"{server.url}/a.jsonl", "Hugging Face URL")):
-        with pytest.raises(UserError, match=message):
-            corpus_of(address)
 
 
 @pytest.mark.parametrize("headers", [{"RateLimit": '"api";r=0;t=280'}, {"Retry-After": "280"}])

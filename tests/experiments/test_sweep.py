@@ -249,7 +249,7 @@ def test_arms_and_their_baselines():
     grid = [" ".join(each) for each in parse_grid(["model.d_ff=1,2", "optimizer.lr=0.1,0.2"])]
     assert [grid.index(baseline_of(name, grid)) for name in grid] == [0, 1, 0, 1]
     assert baseline_of("lr=0.2", ["lr=0.1", "lr=0.2"]) == "lr=0.1"
-    choices = parse_grid(["lr=0.2,0.1,0.4", "name=a,b"])
+    choices = parse_grid(["betas=[0.9,0.95]", "lr=0.2,0.1,0.4", "name=a,b"])
     tuning = dict.fromkeys(map(" ".join, choices))
     tuned = [made_up("a", [1.0]) | {"tuning": tuning, "tuned": choice} for choice in choices[::2]]
     edges = [[warning.split()[4] for warning in warnings_about(each, each)] for each in tuned]

@@ -59,3 +59,12 @@ def test_a_base_that_is_a_run_is_refused_with_the_way_that_works(tune, trained_r
         export_model(run, "peft", tmp_path / "out")
     merged = AutoModelForCausalLM.from_pretrained(export_model(run, "transformers", tmp_path / "out"))
     torch.testing.assert_close(merged(TOKENS).logits, load_model(run)[0](TOKENS), atol=1e-4, rtol=0)
+
+
+def test_a_base_whose_relative_path_is_gone_is_not_looked_for_on_the_hub(tune, base, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run, _ = tune(shutil.copytree(base, "models/base"))
+    shutil.rmtree("models")
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: str(base))
+    with pytest.raises(UserError, match="is not here"):
+        export_model(run, "peft", tmp_path / "out")

@@ -86,3 +86,9 @@ def test_a_run_that_learns_from_rewards_cannot_change_where_replies_end(configur
     Trainer(configure(**start, data__validation=None), stop_at=1).fit()
     with pytest.raises(UserError, match=next(iter(change)).replace("__", ".")):
         Trainer(configure(**start, **change, data__validation=None))
+
+
+def test_a_branch_can_divide_its_text_in_the_other_way(configure):
+    Trainer(parent := configure("parent", data__text_unit="line"), stop_at=1).fit()
+    data = Trainer(configure(training__resume_from=parent.run_dir, data__separator="---")).config.data
+    assert (data.text_unit, data.separator) == ("file", "---")

@@ -10,7 +10,7 @@ from config import TrainingConfig
 from model import GPT, IGNORED, Auxiliary, Objective, objective
 from model.kernels import loss as loss_module
 from model.sampled_softmax import SoftmaxSample, draw_sample
-from model.self_check import can_sample
+from model.self_check import supports_sampled_softmax
 from model.variants import build_skeleton
 
 TOKENS = torch.randint(300, (3, 9), generator=torch.Generator().manual_seed(0))
@@ -204,4 +204,4 @@ def test_only_a_plain_head_and_loss_can_be_sampled(monkeypatch, variant, edit):
     if edit in edits:
         monkeypatch.setattr(*edits[edit])
     settings = TrainingConfig(**{edit: 0.01} if edit in TrainingConfig.model_fields else {})
-    assert can_sample(model, settings) == (edit == "none")
+    assert supports_sampled_softmax(model, settings) == (edit == "none")

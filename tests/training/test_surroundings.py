@@ -207,7 +207,7 @@ for metrics in trainer.steps():
 def test_a_checkpoint_is_still_there_when_it_is_announced(configure):
     class Upload(Callback):
         def on_save(self, trainer, path):
-            trainer.saver.collect(trainer)  # as a slow upload would let the next write finish
+            trainer.saver.finish_write(trainer)  # as a slow upload would let the next write finish
             found.append(path.exists())
 
     found = []
