@@ -128,7 +128,7 @@ def test_an_address_names_a_revision_a_folder_or_files(server):
     for address, expected in {
         "hf://datasets/owner/name/2024.en/train-1.parquet": ["2024.en/train-1"],
         "hf://datasets/owner/name/2024.en": ["2024.en/train-0", "2024.en/train-1"],
-        f"{site}/viewer/2024.en/test": ["2024.en/test"],
+        f"{site}/viewer/default/test": ["2024.en/test"],
         "hf://datasets/owner/name/*/test.parquet": ["2024.en/test"],
         "hf://datasets/owner/name@refs/convert/parquet/de/train.parquet": ["refs/convert/parquet"],
         "hf:owner/name@v2": ["v2"],
