@@ -100,7 +100,7 @@ def _json_problem(path: Path, error: json.JSONDecodeError) -> str:
         return "JSON spells these values true, false and null."
     if error.msg.startswith("Invalid \\"):
         return "a backslash in JSON must be doubled. Paths may also use forward slashes."
-    return f"broken JSON: {error.msg}."
+    return f"broken JSON at {after[:20]!r}: {error.msg}." if error.doc.strip() else "the file is empty."
 
 
 def _apply_override(settings: dict[str, Any], override: str) -> None:

@@ -13,9 +13,9 @@ from generation.replies import chat_prompt, text_prompt
 from tokenizer import Tokenizer
 from tokenizer.chat import ChatEncoder
 
-THOUSANDS_COMMA = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
+THOUSANDS_SEPARATOR = re.compile(r"(?<=\d)[,\xa0\u202f](?=\d{3}(?!\d))")  # spreadsheets may write a no-break space
 # Digits after a leading zero, as in 007, are a code and not a number.
-DECIMAL = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)(e[-+]?\d{1,3})?")
+DECIMAL = re.compile(r"[-+]?((0|(?!0)\d+)(\.\d*)?|\.\d+)(e[-+]?\d{1,3})?")
 NUMBER_IN_TEXT = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:\.\d+)?|(?<![\w.])\.\d+)(?:/\d+|e[-+]?\d+)?")
 # lm-evaluation-harness's two ways to find the answer in a reply to GSM8K: "flexible-extract" and "strict-match".
 ANY_NUMBER = re.compile(r"-?[$0-9.,]{2,}|-?[0-9]+")
@@ -42,7 +42,7 @@ def encode_question(item: Question, tokenizer: Tokenizer, chat: ChatEncoder | No
 def normalise(text: str) -> str:
     """Keep what follows the last ####, without dollar signs, thousands commas, case, spacing and a final full stop."""
     text = text.rpartition("####")[2].replace("$", "").replace("\N{MINUS SIGN}", "-")
-    words = unicodedata.normalize("NFC", THOUSANDS_COMMA.sub("", text)).lower().split()
+    words = unicodedata.normalize("NFC", THOUSANDS_SEPARATOR.sub("", text)).lower().split()
     return " ".join(words).removesuffix(".")
 
 

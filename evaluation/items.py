@@ -48,7 +48,8 @@ def to_items(rows: Iterable[tuple[str, Any]], read: Callable[[Any], Any]) -> lis
 def with_examples(items: list[Any], shots: int, limit: int | None, source: object) -> list[Any]:
     """Return the first `limit` items, each after `shots` of the others, which are drawn as nanochat draws them."""
     if not 0 <= shots < len(items):
-        raise UserError(f"{source} has {len(items)} rows, which cannot give an item and {shots} examples.")
+        problem = f"{len(items)} rows, which cannot give an item and {shots} examples" if items else "no rows"
+        raise UserError(f"{source} has {problem}.")
     prompted = []
     for index, item in enumerate(items[:limit]):
         drawn = random.Random(1234 + index).sample(range(len(items) - 1), shots)

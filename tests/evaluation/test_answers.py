@@ -24,8 +24,9 @@ from training import train_model
 def test_the_rule_for_answers():
     same = [(" The  River. ", "the river"), ("$1,234,567", "1234567"), ("2+2\n#### 4", "4"), ("Cafe\u0301", "café")]
     same += [("5", "5.0"), ("$14.00.", "14"), (".5", "0.50"), ("1e-05", "0.00001"), ("\N{MINUS SIGN}4", "-4")]
-    different = [("1,5", "15"), ("1.5", "15"), ("-4", "4"), ("It is 4", "4"), ("10", "1"), ("007", "7"), ("", "0")]
-    different += [("9007199254740993", "9007199254740992")]
+    same += [("1200", "1\N{NO-BREAK SPACE}200"), ("12", "\uff11\uff12")]
+    different = [("1 200", "1200"), ("1,5", "15"), ("1.5", "15"), ("-4", "4"), ("It is 4", "4"), ("10", "1")]
+    different += [("007", "7"), ("", "0"), ("9007199254740993", "9007199254740992")]
     assert [pair for pair in same + different if is_right(*pair)] == same
 
 

@@ -182,6 +182,8 @@ def test_run_dir_is_text_and_never_empty():
         ("a.yaml", "# mine\nseed: 1", "YAML"),
         ("a.toml", "[model]\nseq_len = 8", "TOML"),
         ("a.cfg", "seed = 1", "YAML or TOML"),
+        ("a.json", "```json\n{}\n```", "at '```json"),
+        ("a.json", "\n", "is empty"),
     ],
 )
 def test_settings_that_are_not_quite_json_get_their_cause(tmp_path, name, text, cause):
