@@ -28,8 +28,8 @@ STEPS = {"short": 244, "long": 977, "full": 3906}
 # at nanochat's final score on the corpora of docs/benchmarks.md.
 ENTRIES = {
     "short": ["nanochat", "transformers", "standard", "speedrun", "speedrun-8x200"],
-    "long": ["nanochat", "standard", "speedrun", "speedrun-16x480"],
-    "full": ["nanochat", "standard", "speedrun", "speedrun-16x2200"],
+    "long": ["nanochat", "standard-16x1200", "speedrun", "speedrun-16x480"],
+    "full": ["nanochat", "standard", "speedrun", "speedrun-16x1500"],
 }
 NAME = re.compile(r"nanochat|transformers|(standard|speedrun)(?:-(\d+)x(\d+))?")
 NANOCHAT_RECIPE = NanochatRecipe(0.03, 0.225, 0.006, 0.75, weight_decay=0.1, warmup_steps=5)  # the best that we found

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,6 +13,11 @@ from model import LanguageModel, Objective
 
 # Just below 1, the backward pass recomputes what is cheap, such as SwiGLU's product, and no matrix product.
 MEMORY_BUDGET = {"cpu": 1.0, "cuda": 0.99}
+
+
+@cache  # a timed run compiles twice, and the search for a micro-batch once for each try
+def _announce_once() -> None:
+    notice("Compiling. This takes up to a minute or two the first time, and seconds after that.")
 
 
 class Compiler:
@@ -27,8 +33,7 @@ class Compiler:
     def compile(self, run_model: Callable[[], None]) -> None:
         """Compile for the shapes that `run_model` uses. With `runtime.compile=auto`, a failure leaves it eager."""
         if self.enabled:
-            if not self._compiled:
-                notice("Compiling. This takes up to a minute or two the first time, and seconds after that.")
+            _announce_once()
             torch.compiler.reset()
             model = self.objective.model
             parts = model.compiled_parts() if isinstance(model, LanguageModel) else [model]
