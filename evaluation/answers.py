@@ -15,7 +15,7 @@ from tokenizer.chat import ChatEncoder
 
 THOUSANDS_SEPARATOR = re.compile(r"(?<=\d)[,\xa0\u202f](?=\d{3}(?!\d))")  # spreadsheets may write a no-break space
 # Digits after a leading zero, as in 007, are a code and not a number.
-DECIMAL = re.compile(r"[-+]?((0|(?!0)\d+)(\.\d*)?|\.\d+)(e[-+]?\d{1,3})?")
+DECIMAL = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)(e[-+]?\d{1,3})?")
 NUMBER_IN_TEXT = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:\.\d+)?|(?<![\w.])\.\d+)(?:/\d+|e[-+]?\d+)?")
 # lm-evaluation-harness's two ways to find the answer in a reply to GSM8K: "flexible-extract" and "strict-match".
 ANY_NUMBER = re.compile(r"-?[$0-9.,]{2,}|-?[0-9]+")
@@ -40,8 +40,9 @@ def encode_question(item: Question, tokenizer: Tokenizer, chat: ChatEncoder | No
 
 
 def normalise(text: str) -> str:
-    """Keep what follows the last ####, without dollar signs, thousands commas, case, spacing and a final full stop."""
+    """Keep what follows the last ####, without dollar signs, thousands separators, case, spacing and a final stop."""
     text = text.rpartition("####")[2].replace("$", "").replace("\N{MINUS SIGN}", "-")
+    text = re.sub(r"\d", lambda digit: str(int(digit[0])), text)  # such as full-width digits
     words = unicodedata.normalize("NFC", THOUSANDS_SEPARATOR.sub("", text)).lower().split()
     return " ".join(words).removesuffix(".")
 
